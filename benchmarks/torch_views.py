@@ -1,0 +1,75 @@
+"""A bench's buffers as PyTorch tensors, and PyTorch's own idea of the right answer."""
+
+import types
+
+import torch
+
+from tiletune import Problem
+from tiletune.runner.operands import Operands
+
+TORCH_TYPES = {
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "tf32": torch.float32,
+    "f32": torch.float32,
+    "f64": torch.float64,
+}
+
+
+def view(address: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+    """Device memory that we own, without a copy."""
+    interface = {
+        "data": (address, False),
+        "shape": (count * dtype.itemsize,),
+        "typestr": "|u1",
+        "version": 2,
+    }
+    return torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface)).view(dtype)
+
+
+def matrices(address: int, shape: tuple[int, int, int], layout: str, dtype: str) -> torch.Tensor:
+    count, rows, columns = shape
+    flat = view(address, count * rows * columns, TORCH_TYPES[dtype])
+    return flat.view(shape) if layout == "r" else flat.view(count, columns, rows).mT
+
+
+def outputs_and_expected(
+    problem: Problem, operands: Operands, turn: int = 0
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The outputs in memory, and a float64 product of `problem` as its user stated it."""
+    layout = problem.layout.ljust(3, "r")
+    got, expected = [], []
+    for whole in operands.placement.wholes:
+        if not whole.m:
+            continue
+        p = operands.product(whole, turn)
+        m, n, left, right = (p.n, p.m, p.b, p.a) if layout[2] == "c" else (p.m, p.n, p.a, p.b)
+        left_layout, right_layout = problem.factor_layouts
+        weights = problem.groups if problem.has_experts else problem.batch
+        a = matrices(left, (problem.batch, m, p.k), left_layout, problem.dtype).double()
+        b = matrices(right, (weights or 1, p.k, n), right_layout, problem.dtype).double()
+        if problem.side == "left":
+            a = _triangle(a, problem)
+        elif problem.side == "right":
+            b = _triangle(b, problem)
+        if problem.has_experts:
+            ends = view(operands.arguments(turn).offsets, len(b), torch.int32).tolist()
+            parts = torch.tensor_split(a[0], ends[:-1])
+            d = torch.cat([rows @ weight for rows, weight in zip(parts, b, strict=True)])[None]
+        else:
+            d = a @ b
+        d = problem.alpha * d
+        if problem.beta:
+            d += problem.beta * matrices(p.c, (len(d), m, n), layout[2], problem.dtype).double()
+        if problem.bias:
+            d += matrices(operands.address("bias", turn) or 0, (1, 1, n), "r", problem.dtype)
+        got.append(matrices(p.d, (len(d), m, n), layout[2], problem.dtype).double().flatten())
+        expected.append(d.flatten())
+    return torch.cat(got), torch.cat(expected)
+
+
+def _triangle(stored: torch.Tensor, problem: Problem) -> torch.Tensor:
+    kept = stored.tril() if problem.fill == "lower" else stored.triu()
+    if problem.diag == "unit":
+        kept.diagonal(dim1=1, dim2=2).fill_(1)
+    return kept.mT if problem.trans else kept

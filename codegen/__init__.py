@@ -1,0 +1,1 @@
+"""From configurations to binaries: templates, toolchains, parallel builds and the cache."""

@@ -1,0 +1,40 @@
+"""Source files from configurations."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from tiletune.codegen.cache import content_hash
+from tiletune.space.config import Config
+from tiletune.space.family import Family
+
+TEMPLATES = Path(__file__).parent / "templates"
+
+
+def render(family: Family[Any], kernels: Sequence[Config]) -> str:
+    """One source file that holds these kernels, which are all for one kind of problem."""
+    return _template(family.template).render(kernels=kernels)
+
+
+@cache
+def _template(name: str) -> jinja2.Template:
+    """A packaged template, or the one at an absolute path, which may include packaged ones."""
+    path = TEMPLATES / name
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([TEMPLATES, path.parent]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    return environment.get_template(path.name if Path(name).is_absolute() else name)
+
+
+@cache
+def templates_hash() -> str:
+    """Changes whenever a packaged template does."""
+    files = sorted(path for path in TEMPLATES.rglob("*") if path.is_file())
+    return content_hash(*(path.read_bytes() for path in files))[:12]

@@ -1,0 +1,156 @@
+"""Finding nvcc, the host compiler and CUTLASS's headers."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from tiletune.codegen.cache import content_hash
+from tiletune.errors import TiletuneError
+
+NVCC_VARIABLE = "TILETUNE_NVCC"
+NVCC_REMEDY = (
+    "run `pip install 'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]>=13'`, or set CUDA_HOME to a "
+    "CUDA toolkit"
+)
+
+
+@dataclass(frozen=True)
+class Nvcc:
+    path: Path
+    version: str
+    capabilities: frozenset[int]
+
+    @property
+    def major(self) -> int:
+        return int(self.version.partition(".")[0])
+
+
+@dataclass(frozen=True)
+class Cutlass:
+    include: Path
+    version: str
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """Everything that turns a source file into a library."""
+
+    nvcc: Nvcc
+    host_compiler: Path
+    host_version: str
+    cutlass: Cutlass
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {
+            "nvcc": self.nvcc.version,
+            "host_compiler": self.host_version,
+            "cutlass": self.cutlass.version,
+        }
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever the same source might give another binary."""
+        return content_hash(*self.versions.values(), _headers_hash(self.cutlass.include))
+
+
+def find_toolchain(capability: int, driver_major: int | None = None) -> Toolchain:
+    """A toolchain for this compute capability, whose binaries this driver can run."""
+    return Toolchain(find_nvcc(capability, driver_major), *find_host_compiler(), find_cutlass())
+
+
+def find_nvcc(capability: int, driver_major: int | None = None) -> Nvcc:
+    """The first nvcc that will do: CUDA_HOME's, NVIDIA's wheel's, then the system's."""
+    unsuitable = []
+    for path in dict.fromkeys(_nvcc_paths()):
+        if (nvcc := _describe_nvcc(path)) is None:
+            continue
+        if capability not in nvcc.capabilities:
+            unsuitable.append(f"{path} ({nvcc.version}) cannot build for sm{capability}")
+        elif driver_major is not None and nvcc.major > driver_major:
+            unsuitable.append(
+                f"{path} ({nvcc.version}) is newer than the CUDA {driver_major} driver"
+            )
+        else:
+            return nvcc
+    if unsuitable:
+        needed = "CUDA 12 " if capability < 75 or (driver_major or 13) < 13 else "newer CUDA "
+        raise TiletuneError(f"{'; '.join(unsuitable)}. Set CUDA_HOME to a {needed}toolkit")
+    if chosen := os.environ.get(NVCC_VARIABLE):
+        raise TiletuneError(f"{NVCC_VARIABLE} is {chosen}, which is no working nvcc; unset it")
+    raise TiletuneError(f"found no nvcc; {NVCC_REMEDY}")
+
+
+def find_host_compiler() -> tuple[Path, str]:
+    """The C++ compiler that nvcc drives, and its version."""
+    name = os.environ.get("CXX") or "g++"
+    path = shutil.which(name)
+    if path is None or not (version := _output(path, "--version")):
+        raise TiletuneError(
+            f"found no C++ compiler {name!r}, which nvcc needs; install g++, or set CXX"
+        )
+    return Path(path), version.splitlines()[0]
+
+
+def find_cutlass() -> Cutlass:
+    """The headers under CUTLASS_PATH, or else those of NVIDIA's wheel."""
+    if chosen := os.environ.get("CUTLASS_PATH"):
+        folders = [Path(chosen).absolute() / "include", Path(chosen).absolute()]
+        problem = f"CUTLASS_PATH is {chosen}, which has no include/cutlass/version.h; unset it"
+    else:
+        folders = _wheel_paths("nvidia-cutlass", "cutlass_library/source/include")
+        problem = "found no CUTLASS headers; run `pip install nvidia-cutlass`, or set CUTLASS_PATH"
+    for include in folders:
+        if (header := include / "cutlass/version.h").is_file():
+            parts = re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", header.read_text())
+            return Cutlass(include, ".".join(parts))
+    raise TiletuneError(problem)
+
+
+def _nvcc_paths() -> Iterator[Path]:
+    if chosen := os.environ.get(NVCC_VARIABLE):
+        yield Path(shutil.which(chosen) or chosen).absolute()
+        return
+    for variable in ("CUDA_HOME", "CUDA_PATH"):
+        if home := os.environ.get(variable):
+            yield Path(home).absolute() / "bin/nvcc"
+    yield from _wheel_paths("nvidia-cuda-nvcc", "nvidia/cu13/bin/nvcc")
+    if on_path := shutil.which("nvcc"):
+        yield Path(on_path).resolve()
+    yield from sorted(Path("/usr/local").glob("cuda*/bin/nvcc"))
+
+
+def _wheel_paths(distribution: str, relative: str) -> list[Path]:
+    try:
+        return [Path(str(metadata.distribution(distribution).locate_file(relative)))]
+    except metadata.PackageNotFoundError:
+        return []
+
+
+@cache
+def _describe_nvcc(path: Path) -> Nvcc | None:
+    version = re.search(r"\bV(\d+\.\d+\.\d+)", _output(str(path), "--version"))
+    if version is None:
+        return None
+    codes = re.findall(r"sm_(\d+)", _output(str(path), "--list-gpu-code"))
+    return Nvcc(path, version[1], frozenset(map(int, codes)))
+
+
+@cache
+def _headers_hash(include: Path) -> str:
+    """A checkout under CUTLASS_PATH may be edited without a change of version."""
+    headers = sorted(path for path in include.rglob("*") if path.suffix in (".h", ".hpp", ".inl"))
+    return content_hash(*(path.read_bytes() for path in headers))
+
+
+def _output(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""

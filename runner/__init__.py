@@ -1,0 +1,1 @@
+"""Running kernels on the GPU: operands, verification, timing, baselines and workers."""

@@ -1,0 +1,132 @@
+"""One problem on one GPU, in this process: verify a kernel, then time it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+
+from tiletune.runner.baselines import vendor_routines
+from tiletune.runner.clocks import Clocks
+from tiletune.runner.cublas import Cublas, CublasError
+from tiletune.runner.device import Device
+from tiletune.runner.driver import CudaError, Memory
+from tiletune.runner.launch import Kernel, LaunchError
+from tiletune.runner.operands import Operands
+from tiletune.runner.result import Comparison, Result, Status
+from tiletune.runner.support import POISON, Support
+from tiletune.runner.timing import Timer
+from tiletune.runner.tolerance import rounding_error, tolerance
+from tiletune.runner.verify import Launch, Verifier
+from tiletune.space.problem import Problem
+
+WORKSPACE_GUARD_BYTES = 4096
+VENDOR_SLACK = 16  # a routine with this many times the error of rounding does another job
+
+
+class Gpu:
+    """What outlives a problem: the context, the stream, our support kernels and cuBLAS."""
+
+    def __init__(self, device: Device) -> None:
+        self.support = Support(device)
+        self.stream = self.support.stream
+        self.cublas = Cublas(self.stream)
+        self.clocks = Clocks(device.pci_bus_id)
+
+
+class Bench:
+    """A problem's operands, references and baselines. `CudaError` means that the GPU faulted."""
+
+    def __init__(self, gpu: Gpu, problem: Problem) -> None:
+        self.gpu = gpu
+        self.problem = problem = problem.row_major
+        self._memory, self._workspaces = Memory(), Memory()
+        self._guards: list[int] = []
+        try:
+            self.operands = Operands(problem, gpu.support, self._memory)
+            self.verifier = Verifier(self.operands, gpu.support, self._memory)
+            self.timer = Timer(self.operands, gpu.support, self._memory)
+            self.baselines = self._working_baselines()
+        except CudaError:
+            self.close()
+            raise
+        errors = [result.error or 0.0 for _, result in self.baselines.values()]
+        self.tolerance = tolerance(problem, max(errors, default=0.0))
+
+    def bind(self, kernel: Kernel) -> Launch:
+        """Give a kernel a poisoned, guarded workspace, which lasts until the next trial."""
+        arguments = cache(self.operands.arguments)
+        cycle, stream = self.operands.placement.cycle, self.gpu.stream
+        size_bytes = kernel.workspace_bytes(arguments(0))
+        workspace = self._workspaces.allocate(size_bytes + WORKSPACE_GUARD_BYTES)
+        stream.set_bytes(workspace, POISON, size_bytes + WORKSPACE_GUARD_BYTES)
+        self._guards.append(workspace + size_bytes)
+
+        def launch(turn: int, on: int = stream.handle) -> None:
+            call = arguments(turn % cycle)
+            call.workspace = workspace
+            kernel.launch(call, on)
+
+        return launch
+
+    def verify(self, launch: Launch) -> Result:
+        try:
+            result = self.verifier.check(launch, self.tolerance)
+        except LaunchError as error:
+            self.gpu.stream.synchronize()  # tells a refused launch from one after a fault
+            return Result(Status.LAUNCH_FAILED, str(error))
+        guards = (self.gpu.stream.download(at, WORKSPACE_GUARD_BYTES) for at in self._guards)
+        if any(guard.strip(bytes([POISON])) for guard in guards):
+            return Result(Status.OUT_OF_BOUNDS, "wrote past the end of its workspace")
+        return result
+
+    def trial(self, kernel: Kernel, best_us: float | None = None) -> Result:
+        """Verify a kernel and, if it is right, screen it."""
+        self._release_workspaces()
+        launch = self.bind(kernel)
+        result = self.verify(launch)
+        return self._timed(result, self.timer.screen(launch, best_us)) if result.ok else result
+
+    def compare(self, kernels: Sequence[Kernel]) -> Comparison:
+        """Time kernels and the fastest baseline in turns, then verify the kernels once more."""
+        self._release_workspaces()
+        launches = [self.bind(kernel) for kernel in kernels]
+        screened = {
+            name: min(self.timer.screen(launch)) for name, (launch, _) in self.baselines.items()
+        }
+        close = [name for name, us in screened.items() if us < 1.1 * min(screened.values())]
+        samples = self.timer.interleave([*launches, *(self.baselines[name][0] for name in close)])
+        timed = [self._timed(Result(Status.OK), taken) for taken in samples]
+
+        finalists = []
+        for launch, result in zip(launches, timed, strict=False):
+            checked = self.verify(launch)
+            finalists.append(replace(result, error=checked.error) if checked.ok else checked)
+        if not close:
+            return Comparison(tuple(finalists))
+        rivals = dict(zip(close, timed[len(launches) :], strict=True))
+        name = min(rivals, key=lambda name: rivals[name].time_us)
+        baseline = replace(rivals[name], error=self.baselines[name][1].error)
+        return Comparison(tuple(finalists), name, baseline)
+
+    def close(self) -> None:
+        self._release_workspaces()
+        self._memory.free()
+
+    def _timed(self, result: Result, samples: Sequence[float]) -> Result:
+        clock_mhz, throttle = self.gpu.clocks.read()
+        return replace(result, samples_us=tuple(samples), clock_mhz=clock_mhz, throttle=throttle)
+
+    def _release_workspaces(self) -> None:
+        self._guards.clear()
+        self._workspaces.free()
+
+    def _working_baselines(self) -> dict[str, tuple[Launch, Result]]:
+        """The routines that take this problem, can be captured, and are right."""
+        loose = tolerance(self.problem, VENDOR_SLACK * rounding_error(self.problem))
+        routines = vendor_routines(self.gpu.cublas, self.operands, self.gpu.stream, self._memory)
+        working = {}
+        for name, launch in routines.items():
+            with suppress(CublasError):
+                if (result := self.verifier.check(launch, loose)).ok:
+                    working[name] = launch, result
+        return working

@@ -1,0 +1,58 @@
+"""Turning configurations into results."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from tiletune.codegen.artifact import Artifact
+from tiletune.codegen.builder import Builder, Built
+from tiletune.runner.client import Launchable, Worker
+from tiletune.runner.result import Comparison, Result, Status
+from tiletune.space.config import Config
+from tiletune.space.problem import Problem
+
+
+class Evaluator(Protocol):
+    """What a search needs from the machine."""
+
+    def prepare(self, configs: Sequence[Config]) -> None:
+        """Start on whatever these will need, in this order, without waiting for it."""
+
+    def evaluate(
+        self, problem: Problem, config: Config, best_us: float | None
+    ) -> tuple[Built, Result]:
+        """Build, verify and screen. A candidate far behind `best_us` may get fewer samples."""
+
+    def compare(self, problem: Problem, configs: Sequence[Config]) -> Comparison:
+        """Time configurations that passed `evaluate` in turns with the baseline."""
+
+
+class LiveEvaluator:
+    """Builds for the GPU that is here, and runs on it."""
+
+    def __init__(self, builder: Builder, worker: Worker) -> None:
+        self._builder, self._worker = builder, worker
+
+    def prepare(self, configs: Sequence[Config]) -> None:
+        if configs:
+            self._worker.start()
+            self._builder.submit(configs, self._worker.device.capability)
+
+    def evaluate(
+        self, problem: Problem, config: Config, best_us: float | None
+    ) -> tuple[Built, Result]:
+        built = self._built(config)
+        if not isinstance(built, Artifact):
+            return built, Result(Status.COMPILE_FAILED, built.message)
+        return built, self._worker.trial(problem, (built, config.launch_options), best_us)
+
+    def compare(self, problem: Problem, configs: Sequence[Config]) -> Comparison:
+        self.prepare(configs)
+        kernels: list[Launchable] = []
+        for config in configs:
+            built = self._built(config)
+            assert isinstance(built, Artifact), "it was built once, from the same source"
+            kernels.append((built, config.launch_options))
+        return self._worker.compare(problem, kernels)
+
+    def _built(self, config: Config) -> Built:
+        return self._builder.submit([config], self._worker.device.capability)[0].result()

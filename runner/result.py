@@ -1,0 +1,78 @@
+"""What became of a trial."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Self
+
+
+class Status(StrEnum):
+    OK = "ok"
+    COMPILE_FAILED = "compile_failed"
+    LAUNCH_FAILED = "launch_failed"
+    NO_OUTPUT = "no_output"
+    WRONG_RESULT = "wrong_result"
+    OUT_OF_BOUNDS = "out_of_bounds"
+    FAULT = "fault"
+    TIMEOUT = "timeout"
+
+
+@dataclass(frozen=True)
+class Result:
+    """One configuration on one problem. Only an `OK` result has samples.
+
+    Attributes:
+        message: The reason for a failure.
+        samples_us: The time of one launch, averaged within each replay of a graph.
+        error: The norm of the difference from the reference, over the reference's norm.
+        cost_s: What verifying and timing it took.
+    """
+
+    status: Status
+    message: str | None = None
+    samples_us: tuple[float, ...] = ()
+    error: float | None = None
+    clock_mhz: int | None = None
+    throttle: str | None = None
+    cost_s: float = 0.0
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        typed = {"status": Status(values["status"]), "samples_us": tuple(values["samples_us"])}
+        return cls(**{**values, **typed})
+
+    @property
+    def ok(self) -> bool:
+        return self.status is Status.OK
+
+    @property
+    def time_us(self) -> float:
+        return statistics.median(self.samples_us)
+
+    @property
+    def interval_us(self) -> tuple[float, float]:
+        """A distribution-free 95% interval of the median; with under 9 samples, their range."""
+        ordered, count = sorted(self.samples_us), len(self.samples_us)
+        skipped, tail = 0, 1
+        while (tail := tail + math.comb(count, skipped + 1)) <= 0.025 * 2**count:
+            skipped += 1
+        return ordered[skipped], ordered[-1 - skipped]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Finalists and the vendor's fastest routine, timed in turns on the same data."""
+
+    finalists: tuple[Result, ...]
+    baseline_name: str | None = None
+    baseline: Result | None = None
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        return cls(
+            tuple(map(Result.from_json, values["finalists"])),
+            values["baseline_name"],
+            values["baseline"] and Result.from_json(values["baseline"]),
+        )

@@ -1,0 +1,220 @@
+// The runner's own kernels: random operands, the reference product, and the comparison.
+// They take the element type at run time, so one build serves every problem.
+// Each structure has a twin in support.py.
+
+typedef long long i64;
+typedef unsigned long long u64;
+
+enum Type { kF16, kBF16, kF32, kF64 };
+
+__device__ double load(const void *data, i64 index, int type) {
+  if (type == kF64) return static_cast<const double *>(data)[index];
+  if (type == kF32) return static_cast<const float *>(data)[index];
+  unsigned short bits = static_cast<const unsigned short *>(data)[index];
+  float value = __uint_as_float(unsigned(bits) << 16);
+  if (type == kF16) asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ void store(void *data, i64 index, int type, double value) {
+  if (type == kF64) {
+    static_cast<double *>(data)[index] = value;
+  } else if (type == kF32) {
+    static_cast<float *>(data)[index] = float(value);
+  } else {
+    unsigned short bits = (__float_as_uint(float(value)) + 0x8000) >> 16;
+    if (type == kF16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(float(value)));
+    static_cast<unsigned short *>(data)[index] = bits;
+  }
+}
+
+// Poison is all ones: a NaN in every type, and not the NaN that arithmetic produces.
+__device__ bool is_poison(const void *data, i64 index, int type) {
+  if (type == kF64) return static_cast<const i64 *>(data)[index] == -1;
+  if (type == kF32) return static_cast<const int *>(data)[index] == -1;
+  return static_cast<const short *>(data)[index] == -1;
+}
+
+__device__ i64 first_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+__device__ i64 index_step() { return i64(gridDim.x) * blockDim.x; }
+
+enum Part { kAll, kLower, kUpper };
+
+__device__ bool outside(int part, i64 row, i64 column) {
+  return part == kLower ? column > row : part == kUpper && column < row;
+}
+
+// ---------------------------------------------------------------------------------------------
+
+struct Fill {
+  void *data;
+  i64 count, set_stride, seed;
+  i64 order;  // of a triangle, which is taken as row-major
+  int type, part, unit;
+  int dense;  // write the zeros and ones that the triangle stands for, and leave no poison
+};
+
+// Normal numbers with every bit of the significand in use. blockIdx.y is the set.
+extern "C" __global__ void fill(Fill f) {
+  for (i64 i = first_index(); i < f.count; i += index_step()) {
+    i64 index = i + blockIdx.y * f.set_stride;
+    u64 x = (index + (f.seed << 44)) * 0x9E3779B97F4A7C15ull;
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
+    x = (x ^ x >> 27) * 0x94D049BB133111EBull;
+    x ^= x >> 31;
+    float radius = sqrtf(-2 * __logf(((x >> 41) + 0.5f) * 0x1p-23f));
+    double value = radius * __cosf((x >> 17 & 0xFFFFFF) * (6.2831853f * 0x1p-24f));
+    if (f.type == kF64) value *= 1 + unsigned(x) * 0x1.23456789abcdfp-50;
+    if (f.part != kAll) {
+      i64 row = i / f.order, column = i % f.order;
+      bool zero = outside(f.part, row, column);
+      if (zero || (f.unit && row == column)) {
+        if (!f.dense) continue;
+        value = zero ? 0 : 1;
+      }
+    }
+    store(f.data, index, f.type, value);
+  }
+}
+
+// ---------------------------------------------------------------------------------------------
+
+struct Factor {
+  const void *data;
+  i64 outer_stride, k_stride, batch_stride;  // outer is m for the left factor and n for the right
+  int part;                                  // as a matrix [outer, k]
+  int unit;
+};
+
+struct Reference {
+  Factor left, right;
+  const void *c, *bias;
+  double *d;
+  double alpha, beta;
+  int m, n, k, type;
+};
+
+constexpr int kTile = 64, kDepth = 16;
+
+__device__ void stage(double (&tile)[kDepth][kTile + 1], const Factor &f, int type, i64 batch,
+                      i64 outer0, int outers, i64 k0, int k) {
+  for (int i = threadIdx.x; i < kTile * kDepth; i += blockDim.x) {
+    int o = f.k_stride == 1 ? i / kDepth : i % kTile, d = f.k_stride == 1 ? i % kDepth : i / kTile;
+    i64 outer = outer0 + o, depth = k0 + d;
+    double value = 0;
+    if (outer < outers && depth < k && !outside(f.part, outer, depth)) {
+      i64 index = batch * f.batch_stride + outer * f.outer_stride + depth * f.k_stride;
+      value = f.unit && outer == depth ? 1 : load(f.data, index, type);
+    }
+    tile[d][o] = value;
+  }
+}
+
+// Sums in f64. For f64 operands it carries every rounding error along, doubling the precision.
+template <bool Compensated>
+__device__ void product(const Reference &r) {
+  __shared__ double left[kDepth][kTile + 1], right[kDepth][kTile + 1];
+  i64 across = (r.n + i64(kTile) - 1) / kTile, down = (r.m + i64(kTile) - 1) / kTile;
+  i64 n0 = blockIdx.x % across * kTile, m0 = blockIdx.x / across % down * kTile;
+  i64 batch = blockIdx.x / across / down;
+  int x = threadIdx.x % 16, y = threadIdx.x / 16;
+  double sum[4][4] = {}, lost[4][4] = {};
+  for (i64 k0 = 0; k0 < r.k; k0 += kDepth) {
+    auto skips = [&](int part, i64 outer0) {
+      return outside(part, outer0, k0 + kDepth - 1) && outside(part, outer0 + kTile - 1, k0);
+    };
+    if (skips(r.left.part, m0) || skips(r.right.part, n0)) continue;
+    __syncthreads();
+    stage(left, r.left, r.type, batch, m0, r.m, k0, r.k);
+    stage(right, r.right, r.type, batch, n0, r.n, k0, r.k);
+    __syncthreads();
+    for (int d = 0; d < kDepth; ++d) {
+#pragma unroll
+      for (int e = 0; e < 16; ++e) {
+        double a = left[d][y + e / 4 * 16], b = right[d][x + e % 4 * 16], &s = sum[e / 4][e % 4];
+        if (Compensated) {
+          double p = __dmul_rn(a, b), t = __dadd_rn(s, p), z = __dsub_rn(t, s);
+          lost[e / 4][e % 4] += __dsub_rn(s, __dsub_rn(t, z)) + __dsub_rn(p, z) + fma(a, b, -p);
+          s = t;
+        } else {
+          s = fma(a, b, s);
+        }
+      }
+    }
+  }
+#pragma unroll
+  for (int e = 0; e < 16; ++e) {
+    i64 row = m0 + y + e / 4 * 16, column = n0 + x + e % 4 * 16;
+    if (row >= r.m || column >= r.n) continue;
+    i64 index = (batch * r.m + row) * r.n + column;
+    double value = r.alpha * (sum[e / 4][e % 4] + lost[e / 4][e % 4]);
+    if (r.c) value += r.beta * load(r.c, index, r.type);
+    if (r.bias) value += load(r.bias, column, r.type);
+    r.d[index] = value;
+  }
+}
+
+extern "C" __global__ void reference(Reference r) { product<false>(r); }
+extern "C" __global__ void reference_compensated(Reference r) { product<true>(r); }
+
+// ---------------------------------------------------------------------------------------------
+
+struct Tally {
+  double error_squares, reference_squares;
+  u64 outputs, unwritten, wrong, stray;
+  u64 last_bad;  // the largest index that is unwritten, wrong or stray
+};
+
+struct Compare {
+  const void *output;
+  const double *reference;  // NaN wherever the buffer holds no output
+  Tally *tally;
+  i64 count;
+  double relative, absolute;
+  int type;
+};
+
+template <class T>
+__device__ void add_warp(T *total, T value) {
+  for (int step = 16; step; step /= 2) value += __shfl_down_sync(~0u, value, step);
+  if (threadIdx.x % 32 == 0 && value != 0) atomicAdd(total, value);
+}
+
+extern "C" __global__ void compare(Compare c) {
+  Tally t = {};
+  for (i64 i = first_index(); i < c.count; i += index_step()) {
+    double expected = c.reference[i];
+    bool poison = is_poison(c.output, i, c.type), bad;
+    if (isnan(expected)) {
+      t.stray += bad = !poison;
+    } else {
+      double error = fabs(load(c.output, i, c.type) - expected);
+      bad = !(error <= c.absolute + c.relative * fabs(expected));
+      t.outputs += 1, t.unwritten += poison, t.wrong += bad;
+      t.reference_squares += expected * expected;
+      if (isfinite(error)) t.error_squares += error * error;
+    }
+    if (bad) t.last_bad = i;
+  }
+  add_warp(&c.tally->error_squares, t.error_squares);
+  add_warp(&c.tally->reference_squares, t.reference_squares);
+  add_warp(&c.tally->outputs, t.outputs);
+  add_warp(&c.tally->unwritten, t.unwritten);
+  add_warp(&c.tally->wrong, t.wrong);
+  add_warp(&c.tally->stray, t.stray);
+  if (t.last_bad) atomicMax(&c.tally->last_bad, t.last_bad);
+}
+
+// ---------------------------------------------------------------------------------------------
+
+struct Sweep {
+  uint4 *data;
+  i64 count;
+};
+
+// Evicts the L2 by reading, which leaves no dirty lines to be written back while we time.
+extern "C" __global__ void sweep(Sweep s) {
+  unsigned seen = 0;
+  for (i64 i = first_index(); i < s.count; i += index_step()) seen |= s.data[i].x;
+  if (seen) s.data[0].y = seen;
+}

@@ -1,0 +1,94 @@
+"""The kernels of support.cu, and the structures that they take."""
+
+import ctypes
+from ctypes import c_double, c_int32, c_int64, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from tiletune.codegen import nvrtc
+from tiletune.errors import TiletuneError
+from tiletune.runner.device import Device
+from tiletune.runner.driver import Stream, call
+
+POISON = 0xFF
+TYPE_CODES = {"f16": 0, "bf16": 1, "f32": 2, "f64": 3}
+PART_CODES = {None: 0, "lower": 1, "upper": 2}
+REFERENCE_TILE = 64
+THREADS = 256
+
+
+def _members(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, kind) for name in names.split())
+
+
+class Fill(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *_members(c_int64, "count set_stride seed order"),
+        *_members(c_int32, "type part unit dense"),
+    )
+
+
+class Factor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *_members(c_int64, "outer_stride k_stride batch_stride"),
+        *_members(c_int32, "part unit"),
+    )
+
+
+class Reference(ctypes.Structure):
+    _fields_ = (
+        *_members(Factor, "left right"),
+        *_members(c_void_p, "c bias d"),
+        *_members(c_double, "alpha beta"),
+        *_members(c_int32, "m n k type"),
+    )
+
+
+class Tally(ctypes.Structure):
+    _fields_ = (
+        *_members(c_double, "error_squares reference_squares"),
+        *_members(c_uint64, "outputs unwritten wrong stray last_bad"),
+    )
+
+
+class Compare(ctypes.Structure):
+    _fields_ = (
+        *_members(c_void_p, "output reference tally"),
+        ("count", c_int64),
+        *_members(c_double, "relative absolute"),
+        ("type", c_int32),
+    )
+
+
+class Sweep(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("count", c_int64))
+
+
+def compile_support(capability: int) -> bytes:
+    source = Path(__file__).with_suffix(".cu").read_text()
+    compiled = nvrtc.compile_cubin(source, ["-std=c++17", f"-arch=sm_{capability}"])
+    if compiled.binary is None:
+        raise TiletuneError(
+            f"NVRTC {nvrtc.version()} cannot build for sm{capability}; install a CUDA release "
+            f"that knows this GPU. It said: {compiled.log[:400]}"
+        )
+    return compiled.binary
+
+
+class Support:
+    """Those kernels, loaded on a device, with the stream that everything runs on."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.stream = Stream(device.ordinal)
+        self._module = call("cuModuleLoadData", compile_support(device.capability))
+
+    def run(self, name: str, argument: ctypes.Structure, blocks: int, sets: int = 1) -> None:
+        function = call("cuModuleGetFunction", self._module, name.encode())
+        self.stream.launch(function, (blocks, sets), THREADS, argument)
+
+    def blocks_for(self, elements: int) -> int:
+        """A grid for a kernel that strides over so many elements."""
+        return max(1, min(-(-elements // THREADS), 8 * self.device.hardware.sms))

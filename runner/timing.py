@@ -1,0 +1,84 @@
+"""Timing as an engine runs: graphs of launches on operands that are not in the L2."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tiletune.runner.driver import Graph, Memory, Stopwatch
+from tiletune.runner.operands import Operands
+from tiletune.runner.support import Support, Sweep
+from tiletune.runner.verify import Launch
+from tiletune.space.workload import traffic_bytes
+
+SCREEN_SAMPLES = 3
+SCREEN_GRAPH_US = 400.0
+HOPELESS = 1.3  # times the best so far; such a candidate gets one sample
+FINAL_ROUNDS = 15
+FINAL_GRAPH_US = 3000.0  # long enough that the gap between two graphs is about 0.1% of it
+MOST_LAUNCHES = 2048
+
+
+@dataclass(frozen=True)
+class _Batch:
+    graph: Graph
+    launches: int
+
+
+class Timer:
+    def __init__(self, operands: Operands, support: Support, memory: Memory) -> None:
+        self._support = support
+        self._cycle = operands.placement.cycle
+        hardware = support.device.hardware
+        self._floor_us = max(2.0, hardware.roofline_us(operands.problem))
+        self._sweep = None
+        if operands.placement.sets * traffic_bytes(operands.problem) < 2 * hardware.l2_bytes:
+            # Too small to rotate out of the L2: each set is used once, after a sweep.
+            self._sweep = Sweep(memory.allocate(2 * hardware.l2_bytes), hardware.l2_bytes // 8)
+            support.stream.set_bytes(self._sweep.data, 0, 2 * hardware.l2_bytes)
+
+    def screen(self, launch: Launch, best_us: float | None = None) -> list[float]:
+        """A few samples: enough to choose the finalists."""
+        batch = self._capture(launch, SCREEN_GRAPH_US, self._floor_us)
+        batch.graph.replay()  # also keeps the GPU busy while the first event is recorded
+        watches = [self._start(batch)]
+        samples = [watches.pop().read_us() / batch.launches]
+        if best_us is None or samples[0] < HOPELESS * best_us:
+            batch.graph.replay()
+            watches = [self._start(batch) for _ in range(SCREEN_SAMPLES - 1)]
+        return samples + [watch.read_us() / batch.launches for watch in watches]
+
+    def interleave(
+        self, launches: Sequence[Launch], rounds: int = FINAL_ROUNDS
+    ) -> list[list[float]]:
+        """Samples of each contender, taken in turns so that all meet the same clocks and heat."""
+        batches = [
+            self._capture(launch, FINAL_GRAPH_US, self.screen(launch, best_us=0)[0])
+            for launch in launches
+        ]
+        for batch in batches * 2:
+            batch.graph.replay()
+        watches: list[list[Stopwatch]] = [[] for _ in batches]
+        for turn in range(rounds):
+            # The order rotates and reverses, so that no contender always follows the same one.
+            order = [(turn // 2 + place) % len(batches) for place in range(len(batches))]
+            for index in reversed(order) if turn % 2 else order:
+                watches[index].append(self._start(batches[index]))
+        return [
+            [watch.read_us() / batch.launches for watch in taken]
+            for batch, taken in zip(batches, watches, strict=True)
+        ]
+
+    def _capture(self, launch: Launch, graph_us: float, launch_us: float) -> _Batch:
+        wanted = 1 if self._sweep else min(MOST_LAUNCHES, graph_us / launch_us)
+        count = self._cycle * math.ceil(wanted / self._cycle)
+
+        def enqueue() -> None:
+            for turn in range(count):
+                launch(turn)
+
+        return _Batch(Graph(self._support.stream, enqueue), count)
+
+    def _start(self, batch: _Batch) -> Stopwatch:
+        if self._sweep:
+            self._support.run("sweep", self._sweep, self._support.blocks_for(self._sweep.count))
+        return Stopwatch(self._support.stream, batch.graph.replay)

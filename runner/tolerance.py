@@ -1,0 +1,51 @@
+"""How far from the reference a right kernel may be."""
+
+import math
+from dataclasses import dataclass
+
+from tiletune.space.dtypes import DTYPES
+from tiletune.space.problem import Problem
+
+MARGIN = 2.0  # times the error of the vendor's routine, or of rounding alone if that is larger
+TYPICAL_ROUNDING = 0.425  # the root mean square of a rounding, as a share of the largest
+SPLIT_F32_ERROR = 2.0**-21  # three tf32 products leave out the fourth, and the last two bits
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Limits on the error: `overall` on its norm, and `absolute + relative * |x|` on each x.
+
+    Attributes:
+        magnitude: The size of a typical output, given operands of unit variance.
+    """
+
+    overall: float
+    absolute: float
+    relative: float
+    magnitude: float
+
+    def allows(self, error_squares: float, reference_squares: float, outputs: int) -> bool:
+        """A few outputs make a noisy norm, and may cancel to nothing, so they get more room."""
+        squares = max(reference_squares, min(outputs, 16) * self.magnitude**2)
+        return error_squares <= squares * (self.overall * (1 + 4 / math.sqrt(outputs))) ** 2
+
+
+def rounding_error(problem: Problem) -> float:
+    """The overall error that a kernel of the problem's precision cannot avoid."""
+    dtype = DTYPES[problem.dtype]
+    terms = [
+        TYPICAL_ROUNDING * DTYPES[dtype.storage].roundoff,
+        TYPICAL_ROUNDING * DTYPES[dtype.accumulator].roundoff * math.sqrt(problem.k / 2),
+    ]
+    if dtype.name != dtype.storage:  # both factors are rounded on the way in
+        terms.append(TYPICAL_ROUNDING * dtype.roundoff * math.sqrt(2))
+    if dtype.name == "f32":
+        terms.append(SPLIT_F32_ERROR)
+    return math.hypot(*terms)
+
+
+def tolerance(problem: Problem, vendor_error: float = 0.0) -> Tolerance:
+    overall = MARGIN * max(vendor_error, rounding_error(problem))
+    magnitude = math.sqrt(problem.alpha**2 * problem.k + problem.beta**2 + problem.bias)
+    relative = 2 * DTYPES[DTYPES[problem.dtype].storage].roundoff + overall
+    return Tolerance(overall, 8 * overall * magnitude, relative, magnitude)

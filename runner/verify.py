@@ -1,0 +1,109 @@
+"""Holding a kernel's output against a reference of higher precision."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from functools import partial
+
+from tiletune.runner.driver import Graph, Memory
+from tiletune.runner.operands import Operands
+from tiletune.runner.placement import Placed
+from tiletune.runner.result import Result, Status
+from tiletune.runner.support import (
+    PART_CODES,
+    POISON,
+    REFERENCE_TILE,
+    Compare,
+    Factor,
+    Reference,
+    Support,
+    Tally,
+)
+from tiletune.runner.tolerance import Tolerance
+
+Launch = Callable[[int], None]
+"""Enqueues one launch, on the operands of a turn."""
+
+
+class Verifier:
+    """One reference for each routing, laid out like the output's buffer, guards and all."""
+
+    def __init__(self, operands: Operands, support: Support, memory: Memory) -> None:
+        self._operands, self._support = operands, support
+        self._length = operands.lengths["d"]
+        self._tally = memory.allocate(ctypes.sizeof(Tally))
+        self._references = []
+        for turn, routing in enumerate(operands.placement.routings):
+            self._references.append(memory.allocate(8 * self._length))
+            support.stream.set_bytes(self._references[-1], POISON, 8 * self._length)
+            for placed in routing:
+                if placed.m:
+                    self._compute(placed, turn)
+
+    def check(self, launch: Launch, tolerance: Tolerance) -> Result:
+        """Run on every routing, from a graph, into a poisoned output."""
+        stream, operands = self._support.stream, self._operands
+        launch(0)  # libraries set themselves up on a first call, which a capture cannot hold
+        worst = 0.0
+        for turn, reference in enumerate(self._references):
+            output = operands.address("d", turn)
+            assert output is not None
+            stream.set_bytes(output, POISON, self._length * operands.size)
+            stream.set_bytes(self._tally, 0, ctypes.sizeof(Tally))
+            graph = Graph(stream, partial(launch, turn))
+            graph.replay()
+            limits = (tolerance.relative, tolerance.absolute)
+            job = Compare(output, reference, self._tally, self._length, *limits, operands.type_code)
+            self._support.run("compare", job, self._support.blocks_for(self._length))
+            tally = Tally.from_buffer_copy(stream.download(self._tally, ctypes.sizeof(Tally)))
+            result = self._judge(tally, tolerance)
+            if not result.ok:
+                return result
+            worst = max(worst, result.error or 0.0)
+        return Result(Status.OK, error=worst)
+
+    def _judge(self, tally: Tally, tolerance: Tolerance) -> Result:
+        error = math.sqrt(tally.error_squares / (tally.reference_squares or 1))
+        if tally.stray:
+            return Result(
+                Status.OUT_OF_BOUNDS, f"wrote {tally.stray:,} elements outside its output"
+            )
+        if tally.unwritten == tally.outputs:
+            return Result(Status.NO_OUTPUT, f"wrote none of its {tally.outputs:,} outputs")
+        if tally.wrong:
+            unwritten = f" ({tally.unwritten:,} never written)" if tally.unwritten else ""
+            message = (
+                f"{tally.wrong:,} of {tally.outputs:,} outputs are wrong{unwritten}, "
+                f"the last at {self._position(tally.last_bad)}"
+            )
+            return Result(Status.WRONG_RESULT, message, error=error)
+        if not tolerance.allows(tally.error_squares, tally.reference_squares, tally.outputs):
+            message = f"the overall error is {error:.2e}, and the limit {tolerance.overall:.2e}"
+            return Result(Status.WRONG_RESULT, message, error=error)
+        return Result(Status.OK, error=error)
+
+    def _position(self, index: int) -> str:
+        wholes = self._operands.placement.wholes
+        group = max(number for number, whole in enumerate(wholes) if whole.d <= index)
+        row, column = divmod(index - wholes[group].d, wholes[group].n)
+        return f"row {row}, column {column}" + (f" of group {group}" if len(wholes) > 1 else "")
+
+    def _compute(self, placed: Placed, turn: int) -> None:
+        operands, problem = self._operands, self._operands.problem
+        p = operands.product(placed, turn)
+        left_layout, right_layout = problem.factor_layouts
+        left = Factor(p.a, *((p.lda, 1) if left_layout == "r" else (1, p.lda)), p.m * p.k)
+        right = Factor(p.b, *((1, p.ldb) if right_layout == "r" else (p.ldb, 1)), p.k * p.n)
+        if problem.side == "left":
+            left.part, left.unit = PART_CODES[problem.fill], problem.diag == "unit"
+        elif problem.side == "right":  # seen as [n, k], it is the other triangle
+            right.part = PART_CODES["upper" if problem.fill == "lower" else "lower"]
+            right.unit = problem.diag == "unit"
+        job = Reference(
+            *(left, right, p.c, operands.address("bias", turn)),
+            *(self._references[turn] + 8 * placed.d, problem.alpha, problem.beta),
+            *(p.m, p.n, p.k, operands.type_code),
+        )
+        blocks = problem.batch * -(-p.m // REFERENCE_TILE) * -(-p.n // REFERENCE_TILE)
+        name = "reference_compensated" if problem.dtype == "f64" else "reference"
+        self._support.run(name, job, blocks)

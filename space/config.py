@@ -1,0 +1,76 @@
+"""One choice from a family's space."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import cache, cached_property
+from typing import Any, ClassVar, Self
+
+Value = int | str | bool | None
+
+
+def axis() -> Any:
+    """Marks a field that the search chooses, and that is compiled into the kernel."""
+    return field(metadata={"role": "axis"})
+
+
+def launch_axis() -> Any:
+    """Marks an integer field that the search chooses, and that is passed at each launch."""
+    return field(metadata={"role": "launch"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Everything that decides a kernel and its launch. Each family has its own subclass.
+
+    Unmarked fields are given by the problem. No field has a default, since the enumeration
+    relies on an unset field raising `AttributeError`.
+    """
+
+    family: ClassVar[str]
+
+    problem: str
+
+    @classmethod
+    @cache
+    def names(cls, *roles: str) -> tuple[str, ...]:
+        """The fields with one of these roles (`given`, `axis`, `launch`), in order."""
+        return tuple(f.name for f in fields(cls) if f.metadata.get("role", "given") in roles)
+
+    def values(self, *roles: str) -> dict[str, Value]:
+        """The fields with one of these roles, or all of them."""
+        names = self.names(*(roles or ("given", "axis", "launch")))
+        return {name: getattr(self, name) for name in names}
+
+    def changed(self, changes: Mapping[str, Value]) -> Self:
+        """A copy with other values."""
+        values: dict[str, Any] = {**self.values(), **changes}
+        return type(self)(**values)
+
+    @cached_property
+    def key(self) -> str:
+        """The canonical identity, as JSON."""
+        return self._json(self.values())
+
+    @cached_property
+    def kernel_name(self) -> str:
+        """A C identifier, shared by the configurations that differ only at launch."""
+        identity = self._json(self.values("given", "axis")).encode()
+        digest = hashlib.sha256(identity).hexdigest()[:8]
+        return f"{self.family}_{self.problem}_{self.label}_{digest}"
+
+    @property
+    def label(self) -> str:
+        """The main compile-time choices, in letters, digits and underscores."""
+        raise NotImplementedError
+
+    @property
+    def launch_options(self) -> tuple[int, ...]:
+        """The launch axes, as the kernel's launcher receives them."""
+        return tuple(getattr(self, name) for name in self.names("launch"))
+
+    def _json(self, values: Mapping[str, Value]) -> str:
+        return json.dumps({"family": self.family, **values}, sort_keys=True, separators=(",", ":"))

@@ -1,0 +1,129 @@
+"""The legal rows of a space, found from its axes and rules."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from tiletune.space.config import Config, Value
+from tiletune.space.family import Axes, Family
+from tiletune.space.problem import Problem
+from tiletune.space.rules import Rule, broken_rules
+from tiletune.space.target import Target
+
+_Items = tuple[tuple[str, Any], ...]
+
+
+@dataclass
+class Pruning:
+    """How many rows each rule removed, and one of its reasons. A row counts for one rule."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)
+
+    def add(self, rule: str, message: str, rows: int = 1) -> None:
+        self.counts[rule] += rows
+        self.examples.setdefault(rule, message)
+
+
+@dataclass(frozen=True)
+class Space:
+    """One family's legal kernels for one problem, each with its plainest launch."""
+
+    family: Family[Any]
+    problem: Problem
+    target: Target
+    axes: Axes
+    kernels: tuple[Config, ...]
+    pruning: Pruning
+
+    @property
+    def total(self) -> int:
+        """The kernels that the axes span, legal or not."""
+        return len(self.kernels) + self.pruning.counts.total()
+
+    def allows(self, config: Config) -> bool:
+        """Whether a launch of one of these kernels is legal too."""
+        rules = [rule for rule in self.family.rules if rule.needs_problem]
+        return not broken_rules(rules, config, self.target, self.problem)
+
+    def launches(self, kernel: Config) -> list[Config]:
+        """Every legal launch of a kernel."""
+        names = kernel.names("launch")
+        every = (
+            kernel.changed(dict(zip(names, values, strict=True)))
+            for values in itertools.product(*(self.axes[name] for name in names))
+        )
+        return [config for config in every if self.allows(config)]
+
+
+def enumerate_space(
+    family: Family[Any], problem: Problem, target: Target, narrowed: Axes | None = None
+) -> Space:
+    """Apply a family's rules to its axes. `narrowed` replaces the values of some axes."""
+    problem = problem.row_major
+    axes = dict(family.axes(problem, target))
+    axes |= {name: values for name, values in (narrowed or {}).items() if name in axes}
+    launch = family.config_type.names("launch")
+    fixed = family.given(problem) | {name: axes[name][0] for name in launch}
+    searched = tuple((name, values) for name, values in axes.items() if name not in launch)
+    buildable, pruned = _buildable(family, tuple(fixed.items()), searched, target)
+
+    pruning = Pruning(pruned.counts.copy(), dict(pruned.examples))
+    rules = [rule for rule in family.rules if rule.needs_problem]
+    kernels = []
+    for config in buildable:
+        for rule in rules:
+            if message := rule.check(config, problem):
+                pruning.add(rule.name, message)
+                break
+        else:
+            kernels.append(config)
+    return Space(family, problem, target, axes, tuple(kernels), pruning)
+
+
+@lru_cache(maxsize=32)
+def _buildable(
+    family: Family[Any], fixed: _Items, axes: _Items, target: Target
+) -> tuple[list[Config], Pruning]:
+    """The rows that pass the rules about kernels. Problems with equal types share the answer.
+
+    Axes are bound one at a time. A rule that reads an unbound axis waits for it, and one that
+    rejects a partial row removes the whole subtree, so few of the illegal rows are ever made.
+    """
+    pruning = Pruning()
+    below = [math.prod(len(values) for _, values in axes[depth:]) for depth in range(len(axes) + 1)]
+    searched = {name for name, _ in axes}
+
+    def walk(
+        depth: int, values: dict[str, Value], waiting: list[tuple[str | None, Rule]]
+    ) -> Iterator[Config]:
+        config = object.__new__(family.config_type)
+        vars(config).update(values)
+        still_waiting: list[tuple[str | None, Rule]] = []
+        for awaited, rule in waiting:
+            if awaited is not None and awaited not in values:
+                still_waiting.append((awaited, rule))
+                continue
+            try:
+                message = rule.check(config, target)
+            except AttributeError as unbound:
+                if unbound.name not in searched or unbound.name in values:
+                    raise
+                still_waiting.append((unbound.name, rule))
+                continue
+            if message:
+                pruning.add(rule.name, message, below[depth])
+                return
+        if depth == len(axes):
+            yield config
+            return
+        name, choices = axes[depth]
+        for value in choices:
+            yield from walk(depth + 1, {**vars(config), name: value}, still_waiting)
+
+    rules: list[tuple[str | None, Rule]] = [(None, r) for r in family.rules if not r.needs_problem]
+    return list(walk(0, dict(fixed), rules)), pruning

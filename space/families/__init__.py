@@ -1,0 +1,56 @@
+"""The families that tiletune knows, and the choice among them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tiletune.errors import TiletuneError, require_choice
+from tiletune.space.config import Config
+from tiletune.space.enumeration import Space, enumerate_space
+from tiletune.space.families.cutlass2x import Cutlass2x
+from tiletune.space.family import Axes, Family
+from tiletune.space.problem import Problem
+from tiletune.space.target import Target
+
+# In order of preference: a problem goes to the first family that has a legal kernel for it.
+FAMILIES: dict[str, Family[Any]] = {family.name: family for family in (Cutlass2x(),)}
+
+
+def find_family(name: str) -> Family[Any]:
+    require_choice("family", name, FAMILIES)
+    return FAMILIES[name]
+
+
+def config_from_key(key: str) -> Config:
+    """The configuration with this canonical identity."""
+    values = json.loads(key)
+    config: Config = find_family(values.pop("family")).config_type(**values)
+    return config
+
+
+def parse_config(keys: Mapping[str, object]) -> tuple[Config, Target]:
+    """The configuration that a user's keys describe, and the target to hold it against."""
+    return find_family(str(keys.get("family", "cutlass2x"))).parse(keys)
+
+
+def legal_spaces(
+    problem: Problem, target: Target, families: Sequence[str] = (), narrowed: Axes | None = None
+) -> list[Space]:
+    """The spaces to search: those of `families`, or the first family's that is not empty.
+
+    Raises:
+        TiletuneError: No kernel is legal. The message names the rules that removed them.
+    """
+    spaces = []
+    for name in families or FAMILIES:
+        spaces.append(enumerate_space(find_family(name), problem, target, narrowed))
+        if spaces[-1].kernels and not families:
+            break
+    if legal := [space for space in spaces if space.kernels]:
+        return legal
+    lines = [f"no legal kernel for {problem} on {target.arch}. These rules emptied the space:"]
+    for space in spaces:
+        for rule, count in space.pruning.counts.most_common():
+            example = space.pruning.examples[rule]
+            lines.append(f"  {space.family.name} {rule} removed {count:,}: {example}")
+    raise TiletuneError("\n".join(lines))

@@ -1,0 +1,58 @@
+"""A kind of kernel: its axes, its rules, its cost model and its template."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from typing import ClassVar, Generic, TypeVar
+
+from tiletune.space.config import Config, Value
+from tiletune.space.problem import Problem
+from tiletune.space.rules import Rule
+from tiletune.space.target import Hardware, Target
+
+C = TypeVar("C", bound=Config)
+Axes = Mapping[str, tuple[Value, ...]]
+
+
+class Family(ABC, Generic[C]):
+    """Everything that tiletune knows about one kind of kernel. Problems arrive row-major.
+
+    Attributes:
+        template: The Jinja2 template of a source file; it receives a list `kernels` of configs.
+        kernels_per_file: The most kernels that share one run of the compiler.
+        build_memory_bytes: The peak memory of such a run.
+    """
+
+    config_type: type[C]
+    rules: ClassVar[tuple[Rule, ...]]
+    template: ClassVar[str]
+    kernels_per_file: ClassVar[int] = 1
+    build_memory_bytes: ClassVar[int] = 1 << 30
+
+    @property
+    def name(self) -> str:
+        """The name that `--family` takes."""
+        return self.config_type.family
+
+    @abstractmethod
+    def given(self, problem: Problem) -> dict[str, Value]:
+        """The fields that the problem decides."""
+
+    @abstractmethod
+    def axes(self, problem: Problem, target: Target) -> Axes:
+        """The values of every other field. A launch axis lists its plainest value first."""
+
+    @abstractmethod
+    def predict_us(self, config: C, problem: Problem, hardware: Hardware) -> float:
+        """The cost model: an estimate that is good for ordering, and never shown as a time."""
+
+    def guess_launch(self, config: C, problem: Problem, hardware: Hardware) -> dict[str, Value]:
+        """Promising launch values for a kernel, by which it is ranked among the others."""
+        return {}
+
+    def niche(self, config: C) -> Hashable:
+        """Kernels of one niche perform alike, so the search does not fill its list with one."""
+        return config.kernel_name
+
+    @abstractmethod
+    def parse(self, keys: Mapping[str, object]) -> tuple[C, Target]:
+        """The configuration that a user's keys describe, and the target to hold it against."""

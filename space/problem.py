@@ -1,0 +1,248 @@
+"""What to compute."""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
+
+from tiletune.errors import TiletuneError, require_choice
+from tiletune.space.dtypes import DTYPES
+
+KINDS = ("gemm", "grouped", "trmm")
+LAYOUTS = ("rc", "rr", "cr", "cc", "rcc", "rrc", "crc", "ccc")
+TRIANGLE_CHOICES = {
+    "side": ("left", "right"),
+    "fill": ("lower", "upper"),
+    "diag": ("nonunit", "unit"),
+}
+MAX_EXTENT = 2**31 - 1  # kernels index rows and columns with int32
+
+Size = tuple[int, int, int]
+
+_OPPOSITE = {
+    "r": "c",
+    "c": "r",
+    "left": "right",
+    "right": "left",
+    "lower": "upper",
+    "upper": "lower",
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`D[m,n] = alpha * A[m,k] B[k,n] + beta * C + bias`, or its grouped or triangular form.
+
+    Build one with `gemm`, `experts`, `grouped` or `trmm`; each takes the attributes below that
+    apply to it as keywords. An impossible problem raises `TiletuneError`.
+
+    Attributes:
+        dtype: The element type of every operand.
+        layout: `r` (row-major) or `c` for A, then for B; `rc` is a Linear layer. A third letter
+            `c` makes C and D column-major.
+        batch: Independent products of the same size (gemm).
+        bias: Whether a vector of n elements is added to every row (gemm).
+        groups: The number of experts, or of `sizes` (grouped).
+        sizes: The (m, n, k) of each group. Then m is their sum, and n and k the largest.
+        side, fill, diag, trans: As in BLAS (trmm). A is the triangular matrix on either side.
+        name: A label for tables. It takes no part in comparisons.
+    """
+
+    kind: str
+    m: int
+    n: int
+    k: int
+    _: KW_ONLY
+    dtype: str = "bf16"
+    layout: str = "rc"
+    batch: int = 1
+    alpha: float = 1.0
+    beta: float = 0.0
+    bias: bool = False
+    groups: int | None = None
+    sizes: tuple[Size, ...] = ()
+    side: str | None = None
+    fill: str | None = None
+    diag: str | None = None
+    trans: bool = False
+    name: str | None = field(default=None, compare=False)
+
+    @classmethod
+    def gemm(cls, m: int, n: int, k: int, **options: Any) -> Problem:
+        """A dense product."""
+        return cls("gemm", m, n, k, **options)
+
+    @classmethod
+    def experts(cls, m: int, n: int, k: int, groups: int, **options: Any) -> Problem:
+        """m rows in all, shared among `groups` weight matrices by offsets on the device."""
+        return cls("grouped", m, n, k, groups=groups, **options)
+
+    @classmethod
+    def grouped(cls, sizes: Iterable[Size], **options: Any) -> Problem:
+        """A list of unrelated (m, n, k), computed by one kernel."""
+        listed = tuple(map(_group_size, sizes))
+        if not listed:
+            raise TiletuneError("a grouped problem needs at least one (m, n, k)")
+        ms, ns, ks = zip(*listed, strict=True)
+        return cls(
+            "grouped", sum(ms), max(ns), max(ks), groups=len(listed), sizes=listed, **options
+        )
+
+    @classmethod
+    def trmm(cls, m: int, n: int, **options: Any) -> Problem:
+        """`alpha * op(A) B` or `alpha * B op(A)`; by default f32, `rr`, left, lower, non-unit."""
+        options = {"dtype": "f32", "layout": "rr", **options}
+        return cls("trmm", m, n, n if options.get("side") == "right" else m, **options)
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> Problem:
+        """The problem of a table's row."""
+        values = {f.name: row[f.name] for f in fields(cls) if row.get(f.name) is not None}
+        values["sizes"] = json.loads(values.get("sizes", "[]"))
+        return cls(row["problem"], **values)
+
+    def to_row(self) -> dict[str, Any]:
+        """The problem as flat columns."""
+        row = {f.name: getattr(self, f.name) for f in fields(self)}
+        row["sizes"] = json.dumps(self.sizes, separators=(",", ":")) if self.sizes else None
+        return {"problem": row.pop("kind"), **row}
+
+    def __post_init__(self) -> None:
+        require_choice("problem", self.kind, KINDS)
+        require_choice("dtype", self.dtype, DTYPES)
+        normal: dict[str, Any] = {
+            key: _extent(key, getattr(self, key)) for key in ("m", "n", "k", "batch")
+        }
+        normal |= {key: _finite(key, getattr(self, key)) for key in ("alpha", "beta")}
+        normal |= {"bias": bool(self.bias), "trans": bool(self.trans)}
+        normal["sizes"] = tuple(map(_group_size, self.sizes))
+        layout = str(self.layout)
+        normal["layout"] = layout[:2] if layout[2:] == "r" else layout
+        require_choice("layout", normal["layout"], LAYOUTS)
+        if self.kind == "grouped":
+            normal["groups"] = _extent("groups", self.groups)
+        if self.kind == "trmm":
+            for key, allowed in TRIANGLE_CHOICES.items():
+                normal[key] = getattr(self, key) or allowed[0]
+                require_choice(key, normal[key], allowed)
+        vars(self).update(normal)
+        self._check_combination()
+
+    def _check_combination(self) -> None:
+        for key, given, kinds in (
+            ("batch", self.batch != 1, ("gemm",)),
+            ("bias", self.bias, ("gemm",)),
+            ("beta", self.beta != 0, ("gemm", "grouped")),
+            ("groups", self.groups is not None or self.sizes, ("grouped",)),
+            *((key, getattr(self, key), ("trmm",)) for key in (*TRIANGLE_CHOICES, "trans")),
+        ):
+            if given and self.kind not in kinds:
+                raise TiletuneError(
+                    f"{key} applies to {' and '.join(kinds)}, not to {self.kind}; leave it out"
+                )
+        if len(self.layout) == 3 and (self.bias or self.has_experts):
+            what = "a bias" if self.bias else "experts"
+            raise TiletuneError(f"{what} needs a row-major output; use layout {self.layout[:2]}")
+        order = self.m if self.side == "left" else self.n
+        if self.kind == "trmm" and self.k != order:
+            raise TiletuneError(
+                f"the triangle on the {self.side} of a {self.m}x{self.n} product is "
+                f"{order}x{order}, but k is {self.k}; give the shape as {self.m}x{self.n}"
+            )
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether the groups share n and k, with their rows known only on the device."""
+        return self.kind == "grouped" and not self.sizes
+
+    @cached_property
+    def row_major(self) -> Problem:
+        """The same computation on the same memory, with a row-major output and no `trans`.
+
+        Families and the runner see only this form.
+        """
+        a, b = self.layout[0], self.layout[1]
+        transposed = len(self.layout) == 3
+        if self.kind != "trmm":
+            if not transposed:
+                return self
+            layout = _OPPOSITE[b] + _OPPOSITE[a]
+            if self.sizes:
+                sizes = tuple((n, m, k) for m, n, k in self.sizes)
+                shape = Problem.grouped(sizes)
+                return replace(self, m=shape.m, n=shape.n, sizes=sizes, layout=layout)
+            return replace(self, m=self.n, n=self.m, layout=layout)
+        m, n, side, fill = self.m, self.n, str(self.side), str(self.fill)
+        if self.trans != transposed:
+            a, fill = _OPPOSITE[a], _OPPOSITE[fill]
+        if transposed:
+            m, n, b, side = n, m, _OPPOSITE[b], _OPPOSITE[side]
+        return replace(self, m=m, n=n, layout=a + b, side=side, fill=fill, trans=False)
+
+    @property
+    def factor_layouts(self) -> tuple[str, str]:
+        """The layouts of the left [m,k] and the right [k,n] factor."""
+        a, b = self.layout[0], self.layout[1]
+        return (b, a) if self.side == "right" else (a, b)
+
+    @property
+    def flops(self) -> int:
+        """Useful floating-point operations: the zero triangle does not count."""
+        if self.sizes:
+            return sum(2 * m * n * k for m, n, k in self.sizes)
+        if self.kind == "trmm":
+            return self.m * self.n * (self.k + 1)
+        return 2 * self.batch * self.m * self.n * self.k
+
+    def __str__(self) -> str:
+        shape = f"{self.m}x{self.n}x{self.k}"
+        if self.kind == "trmm":
+            shape = f"{self.m}x{self.n} {self.side} {self.fill}"
+        elif self.sizes:
+            shape = f"{self.groups} sizes within {shape}"
+        notes = {
+            f"{self.groups} experts": self.has_experts,
+            f"batch {self.batch}": self.batch != 1,
+            f"alpha {self.alpha:g}": self.alpha != 1,
+            f"beta {self.beta:g}": self.beta != 0,
+            "bias": self.bias,
+            "unit": self.diag == "unit",
+            "trans": self.trans,
+        }
+        shown = [note for note, applies in notes.items() if applies]
+        return ", ".join([f"{self.kind} {shape} {self.dtype} {self.layout}", *shown])
+
+
+def _extent(key: str, value: Any, least: int = 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = least - 1
+    if not least <= number <= MAX_EXTENT:
+        raise TiletuneError(
+            f"{key} is {value!r}; it must be a whole number from {least} to {MAX_EXTENT:,}"
+        )
+    return number
+
+
+def _group_size(size: Iterable[int]) -> Size:
+    try:
+        m, n, k = size
+    except (TypeError, ValueError):
+        raise TiletuneError(f"a group's size is {size!r}; give it as (m, n, k)") from None
+    return _extent("m", m, least=0), _extent("n", n), _extent("k", k)
+
+
+def _finite(key: str, value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise TiletuneError(f"{key} is {value!r}; it must be a finite number")
+    return number

@@ -1,0 +1,59 @@
+"""Rules say what compiles, launches and is right. They never judge speed."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tiletune.space.config import Config
+from tiletune.space.problem import Problem
+from tiletune.space.target import Target
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A named check that returns the reason for a rejection, with numbers, or None."""
+
+    name: str
+    check: Callable[[Any, Any], str | None]
+    needs_problem: bool = False
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why a configuration is illegal."""
+
+    rule: str
+    message: str
+
+
+def rule(check: Callable[[Any, Target], str | None]) -> Rule:
+    """A rule about a kernel on a target, whatever it is asked to compute."""
+    return Rule(check.__name__, check)
+
+
+def problem_rule(check: Callable[[Any, Problem], str | None]) -> Rule:
+    """A rule about a kernel and its launch on one problem."""
+    return Rule(check.__name__, check, needs_problem=True)
+
+
+def broken_rules(
+    rules: Iterable[Rule], config: Config, target: Target, problem: Problem | None = None
+) -> list[Reason]:
+    """Every rule that a configuration breaks. Without a problem, problem rules are left out."""
+    reasons = []
+    for each in rules:
+        subject = problem if each.needs_problem else target
+        if subject is not None and (message := each.check(config, subject)):
+            reasons.append(Reason(each.name, message))
+    return reasons
+
+
+@rule
+def fits_shared_memory(config: Any, target: Target) -> str | None:
+    """A block's shared memory is limited by the architecture."""
+    if config.smem_bytes > target.smem_bytes:
+        return (
+            f"needs {config.smem_bytes:,} bytes of shared memory; {target.arch} has "
+            f"{target.smem_bytes:,}. Use fewer stages or a smaller tile"
+        )
+    return None

@@ -1,0 +1,64 @@
+"""The work in a problem: the routings that experts are tuned over, and the bytes that must move."""
+
+import random
+from collections import Counter
+from functools import lru_cache
+
+from tiletune.space.dtypes import DTYPES
+from tiletune.space.problem import Problem, Size
+
+ROUTINGS = 3
+_DRAWS = 1 << 16  # beyond this many rows the draw is scaled up, which keeps it quick
+
+
+@lru_cache(maxsize=256)
+def routings(problem: Problem) -> tuple[tuple[Size, ...], ...]:
+    """The (m, n, k) of each group, for each routing. Only experts have more than one routing.
+
+    An expert's popularity falls as 1/sqrt(rank), and each routing ranks the experts anew. The
+    draw is seeded by the sizes alone, so every run sees the same routings.
+    """
+    if not problem.has_experts:
+        return (problem.sizes or ((problem.m, problem.n, problem.k),),)
+    groups = problem.groups or 1
+    rng = random.Random(f"{problem.m}/{groups}")
+    popularity = [rank**-0.5 for rank in range(1, groups + 1)]
+    draws = min(problem.m, _DRAWS)
+    found = []
+    for _ in range(ROUTINGS):
+        rng.shuffle(popularity)
+        drawn = Counter(rng.choices(range(groups), popularity, k=draws))
+        rows = [drawn[expert] * problem.m // draws for expert in range(groups)]
+        rows[rows.index(max(rows))] += problem.m - sum(rows)
+        found.append(tuple((m, problem.n, problem.k) for m in rows))
+    return tuple(found)
+
+
+@lru_cache(maxsize=256)
+def size_counts(problem: Problem) -> tuple[tuple[Size, float], ...]:
+    """Each distinct non-empty product, and how many of it an average launch computes."""
+    every = routings(problem)
+    counts = Counter(size for routing in every for size in routing if size[0])
+    return tuple((size, problem.batch * count / len(every)) for size, count in counts.items())
+
+
+@lru_cache(maxsize=256)
+def traffic_bytes(problem: Problem) -> float:
+    """Bytes that an average launch must move: each input read once, the output written once."""
+    elements = 0.0
+    for (m, n, k), count in size_counts(problem):
+        unread = k * (k - 1) / 2 if problem.kind == "trmm" else 0
+        elements += count * (m * k + k * n - unread + m * n * (2 if problem.beta else 1))
+    return elements * DTYPES[problem.dtype].size
+
+
+def alignments(problem: Problem) -> tuple[int, int, int]:
+    """The widest access, in elements and of 16 bytes at most, to each factor and to the output."""
+    left, right = problem.factor_layouts
+    widest = 16 // DTYPES[problem.dtype].size
+    found = [widest] * 3
+    for m, n, k in problem.sizes or ((problem.m, problem.n, problem.k),):
+        rows = 1 if problem.has_experts else m  # an expert may start at any row
+        extents = (k if left == "r" else rows, n if right == "r" else k, n)
+        found = [min(old, e & -e or old) for old, e in zip(found, extents, strict=True)]
+    return found[0], found[1], found[2]

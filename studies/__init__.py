@@ -1,0 +1,1 @@
+"""The search: sampling, scheduling, storage, tables and replay."""

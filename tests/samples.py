@@ -1,0 +1,53 @@
+"""Awkward problems, and seeded samples of the legal configurations for them."""
+
+import itertools
+import random
+
+from tiletune import Problem
+from tiletune.space.enumeration import enumerate_space
+
+TYPES = ("f16", "bf16", "tf32", "f32", "f64")
+
+
+def awkward_problems():
+    """No size is a multiple of a tile; some are multiples of nothing at all."""
+    for dtype, layout in itertools.product(TYPES, ("rc", "rr", "cr", "cc")):
+        yield Problem.gemm(328, 264, 1096, dtype=dtype, layout=layout)
+    for dtype, layout in zip(TYPES, ("rc", "rrc", "cr", "ccc", "rr"), strict=True):
+        yield Problem.gemm(131, 67, 259, dtype=dtype, layout=layout, alpha=-0.5, beta=1.5)
+    yield Problem.gemm(1, 1, 1)
+    yield Problem.gemm(7, 1030, 4100, bias=True)
+    yield Problem.gemm(16, 520, 2056, dtype="f16", bias=True, alpha=2)
+    yield Problem.gemm(72, 136, 520, bias=True, beta=0.5)
+    yield Problem.gemm(33, 40, 72, dtype="tf32", batch=5, bias=True, beta=2)
+    yield Problem.gemm(50, 70, 90, dtype="f64", layout="rr", batch=3, bias=True)
+
+    yield Problem.experts(40, 264, 264, 64)  # most experts are empty, and n = k
+    yield Problem.experts(700, 264, 264, 5, layout="rr", dtype="f16")
+    yield Problem.experts(333, 77, 131, 33, alpha=0.25, beta=1)
+    yield Problem.experts(200, 72, 136, 4, layout="cr", dtype="tf32")
+    yield Problem.experts(200, 72, 136, 4, dtype="f64")
+    yield Problem.grouped([(100, 264, 72), (0, 8, 8), (1, 8, 1032), (513, 136, 200)])
+    yield Problem.grouped([(31, 17, 5), (64, 129, 257)], dtype="f32", layout="crc", beta=-1)
+
+    rng = random.Random(0)
+    triangles = itertools.product(("left", "right"), ("lower", "upper"), ("nonunit", "unit"))
+    for (side, fill, diag), dtype in itertools.product(triangles, TYPES):
+        yield Problem.trmm(
+            *rng.choice([(328, 264), (131, 259)] if dtype in TYPES[2:] else [(328, 264)]),
+            dtype=dtype,
+            side=side,
+            fill=fill,
+            diag=diag,
+            trans=rng.random() < 0.5,
+            layout="".join(rng.choices("rc", k=3)),
+            alpha=rng.choice([1, -1.5]),
+        )
+
+
+def sample_configs(family, problem, target, count):
+    """Fewer, or none, where the family has no more for the problem."""
+    space = enumerate_space(family, problem, target)
+    rng = random.Random(str(problem))
+    kernels = rng.sample(space.kernels, min(count, len(space.kernels)))
+    return [rng.choice(space.launches(kernel)) for kernel in kernels]

@@ -1,0 +1,32 @@
+"""tiletune finds the fastest correct GEMM, grouped GEMM or TRMM kernel for a shape and a GPU.
+
+The names in `__all__` are the public interface. They load on first use, so that an engine that
+calls `load` never imports the tuning machinery.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tiletune.errors import TiletuneError
+    from tiletune.serving.table import Table, load
+    from tiletune.space.problem import Problem
+    from tiletune.studies.run import TuneResult, tune
+
+__version__ = "0.1.0"
+__all__ = ["Problem", "Table", "TiletuneError", "TuneResult", "load", "tune"]
+
+_HOMES = {
+    "Problem": "space.problem",
+    "Table": "serving.table",
+    "TiletuneError": "errors",
+    "TuneResult": "studies.run",
+    "load": "serving.table",
+    "tune": "studies.run",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tiletune' has no attribute {name!r}")
+    return getattr(import_module(f"tiletune.{_HOMES[name]}"), name)

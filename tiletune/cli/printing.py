@@ -1,0 +1,86 @@
+"""Tables on standard output."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tiletune.space.problem import Problem
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Row = Mapping[str, Any]
+
+
+def print_json(rows: Iterable[Row]) -> None:
+    for row in rows:
+        print(json.dumps(row))
+
+
+def print_grid(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A heading that starts with > is that of a right-aligned column. Pipes get whole lines."""
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        right = heading.startswith(">")
+        table.add_column(
+            heading.lstrip(">"),
+            justify="right" if right else "left",
+            overflow="fold",
+            no_wrap=right,
+        )
+    for row in rows:
+        table.add_row(*map(Text, row))
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 1000)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_table(table: "pa.Table", as_json: bool) -> None:
+    """A table of winners, measured or not, or of trials."""
+    rows = table.to_pylist()
+    headings: tuple[str, ...]
+    if as_json:
+        print_json(rows)
+    elif not rows:
+        print("No working kernel.")
+    elif "status" in table.column_names:
+        headings = ("problem", ">trial", "kernel", "status", ">us", "message")
+        print_grid(headings, map(_trial, rows))
+    elif not rows[0]["measured"]:
+        headings = ("problem", "kernel (predicted, never run)", ">registers")
+        print_grid(headings, ((_problem(r), _kernel(r), _cell(r["registers"])) for r in rows))
+    else:
+        headings = ("problem", "kernel", ">us", ">TFLOP/s", ">cuBLAS us", ">speed-up", "")
+        print_grid(headings, map(_winner, rows))
+        print(f"{rows[0]['arch']} kernels, verified and timed on {rows[0]['device']}.")
+
+
+def _cell(value: float | None, style: str = "") -> str:
+    return "-" if value is None else format(value, style)
+
+
+def _problem(row: Row) -> str:
+    return f"{row['name']}: " * bool(row["name"]) + str(Problem.from_row(row))
+
+
+def _kernel(row: Row) -> str:
+    """The name, without the parts that the rest of the line or the hash column gives."""
+    label = row["kernel"].removeprefix(f"{row['family']}_{row['problem']}_").rpartition("_")[0]
+    return f"{row['family']} {label.replace('_', ' ')}"
+
+
+def _winner(row: Row) -> list[str]:
+    times = [_cell(row[name], ",.1f") for name in ("time_us", "tflops", "baseline_us")]
+    remark = "cuBLAS is faster" if row["baseline_faster"] else ""
+    return [_problem(row), _kernel(row), *times, _cell(row["speedup"], ".2f"), remark]
+
+
+def _trial(row: Row) -> list[str]:
+    outcome = (row["status"], _cell(row["time_us"], ",.1f"), row["message"] or "")
+    return [_problem(row), str(row["trial"]), _kernel(row), *outcome]

@@ -1,0 +1,1 @@
+"""What an inference engine imports. It loads neither Optuna, pandas nor Jinja2."""

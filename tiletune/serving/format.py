@@ -1,0 +1,53 @@
+"""The files in a run's folder, and their format version."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tiletune.errors import TiletuneError
+
+FORMAT_VERSION = 1
+VERSION_KEY = "tiletune.format_version"
+ENVIRONMENT_KEY = "tiletune.environment"
+
+JOURNAL_FILE = "study.journal"
+TRIALS_FILE = "trials.parquet"
+BEST_FILE = "best.parquet"
+PREDICTED_FILE = "best.predicted.parquet"
+
+
+def require_known_format(version: object, path: Path) -> None:
+    if str(version) != str(FORMAT_VERSION):
+        raise TiletuneError(
+            f"{path} has format version {version}, and this tiletune reads {FORMAT_VERSION}; "
+            f"upgrade tiletune"
+        )
+
+
+def find_table(path: Path, trials: bool = False) -> Path:
+    """The file itself, or a folder's table: its trials, or its winners, measured if it has any."""
+    names = [TRIALS_FILE] if trials else [BEST_FILE, PREDICTED_FILE]
+    for candidate in (path, *(path / name for name in names)):
+        if candidate.is_file():
+            return candidate
+    if (path / JOURNAL_FILE).is_file():
+        raise TiletuneError(f"{path} has no {names[0]}; `tune replay {path}` rebuilds it")
+    missing = f"{path} has no {names[0]}" if path.exists() else f"{path} does not exist"
+    raise TiletuneError(f"{missing}; give the --out folder of a run, or one of its tables")
+
+
+def read_table(path: Path) -> pa.Table:
+    try:
+        with pq.ParquetFile(path) as file:
+            table = file.read()
+    except (pa.ArrowException, OSError) as error:
+        raise TiletuneError(
+            f"{path} is no readable Parquet file ({str(error).splitlines()[0]}); "
+            f"`tune replay` on its run's folder rebuilds it"
+        ) from None
+    version = (table.schema.metadata or {}).get(VERSION_KEY.encode())
+    if version is None:
+        raise TiletuneError(f"{path} has no {VERSION_KEY}; give a table that tiletune wrote")
+    require_known_format(version.decode(errors="replace"), path)
+    return table
