@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -71,10 +71,8 @@ class Builder:
                 else:
                     missing[config.family, config.problem].append(job)
             futures.append(job.future)
-        for (name, _), jobs in missing.items():
-            family = find_family(name)
-            for batch in self._batches(jobs, family.kernels_per_file):
-                self._pool.submit(self._run, family, batch)
+        for family, batch in self._batches(missing):
+            self._pool.submit(self._run, family, batch)
         return futures
 
     def kernel_hash(self, config: Config, capability: int) -> str:
@@ -105,12 +103,20 @@ class Builder:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _batches(self, jobs: list[_Job], most: int) -> list[list[_Job]]:
-        """Files of equal size that fill whole rounds of the pool, so that no core idles."""
-        rounds = math.ceil(len(jobs) / (self.jobs * most))
-        files = min(len(jobs), rounds * self.jobs)
-        bounds = [len(jobs) * index // files for index in range(files + 1)]
-        return [jobs[start:end] for start, end in itertools.pairwise(bounds)]
+    def _batches(
+        self, groups: Mapping[tuple[str, str], list[_Job]]
+    ) -> Iterator[tuple[Family[Any], list[_Job]]]:
+        """As few files as fill whole rounds of the pool: each costs a parse of the headers."""
+        files = {
+            key: math.ceil(len(jobs) / find_family(key[0]).kernels_per_file)
+            for key, jobs in groups.items()
+        }
+        for _ in range(-sum(files.values()) % self.jobs):  # split the fullest for the idle cores
+            files[max(files, key=lambda key: len(groups[key]) / files[key])] += 1
+        for key, jobs in groups.items():
+            bounds = {len(jobs) * index // files[key] for index in range(files[key] + 1)}
+            for start, end in itertools.pairwise(sorted(bounds)):
+                yield find_family(key[0]), jobs[start:end]
 
     def _run(self, family: Family[Any], batch: Sequence[_Job]) -> None:
         try:

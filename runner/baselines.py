@@ -35,9 +35,15 @@ def vendor_routines(
         return routines
     if problem.kind == "gemm":
         routines["cublasGemmEx"] = lambda turn: cublas.gemm(problem, operands.products(turn)[0])
-    else:
+    elif _vector_aligned(operands):
         routines["cublasGemmGroupedBatchedEx"] = _grouped(cublas, operands, stream, memory)
     return routines
+
+
+def _vector_aligned(operands: Operands) -> bool:
+    """cuBLAS cannot see the pointers in a device array; it takes them for aligned, and faults."""
+    placed = (product for routing in operands.placement.routings for product in routing)
+    return not any(offset * operands.size % 16 for p in placed for offset in (p.a, p.b, p.d))
 
 
 def _with_dense_triangle(operands: Operands, turn: int) -> Product:

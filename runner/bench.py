@@ -1,7 +1,6 @@
 """One problem on one GPU, in this process: verify a kernel, then time it."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
@@ -9,7 +8,7 @@ from tiletune.runner.baselines import vendor_routines
 from tiletune.runner.clocks import Clocks
 from tiletune.runner.cublas import Cublas, CublasError
 from tiletune.runner.device import Device
-from tiletune.runner.driver import CudaError, Memory
+from tiletune.runner.driver import CaptureError, CudaError, Memory
 from tiletune.runner.launch import Kernel, LaunchError
 from tiletune.runner.operands import Operands
 from tiletune.runner.result import Comparison, Result, Status
@@ -126,7 +125,10 @@ class Bench:
         routines = vendor_routines(self.gpu.cublas, self.operands, self.gpu.stream, self._memory)
         working = {}
         for name, launch in routines.items():
-            with suppress(CublasError):
-                if (result := self.verifier.check(launch, loose)).ok:
-                    working[name] = launch, result
+            try:
+                result = self.verifier.check(launch, loose)
+            except (CublasError, CaptureError):
+                continue
+            if result.ok:
+                working[name] = launch, result
         return working

@@ -15,6 +15,10 @@ class CudaError(Exception):
         super().__init__(f"{function} failed with {self.name}")
 
 
+class CaptureError(CudaError):
+    """Something was done that a graph cannot hold. The context is still sound."""
+
+
 def call(function: str, *arguments: Any) -> Any:
     """Call a driver function by name, and return its one result, if it has one."""
     status, *results = getattr(cu, function)(*arguments)
@@ -83,7 +87,7 @@ class Graph:
         finally:
             status, graph = cu.cuStreamEndCapture(stream.handle)
         if status:
-            raise CudaError("cuStreamEndCapture", status)
+            raise CaptureError("cuStreamEndCapture", status)
         self._executable = call("cuGraphInstantiate", graph, 0)
         call("cuGraphDestroy", graph)
         call("cuGraphUpload", self._executable, stream.handle)

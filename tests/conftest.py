@@ -23,8 +23,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_folder(tmp_path_factory):
-    """The tests share a cache of their own, and leave the user's alone."""
-    folder = tmp_path_factory.mktemp("cache")
+    """The tests share a cache of their own, unless TILETUNE_CACHE names one to keep."""
+    folder = Path(os.environ.get("TILETUNE_CACHE") or tmp_path_factory.mktemp("cache"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILETUNE_CACHE", str(folder))
         yield folder
