@@ -1,6 +1,11 @@
 """The problems that the benchmarks measure."""
 
+from typing import Any
+
 from tiletune import Problem
+
+# The n and k of Llama-3-8B's four projections.
+DENSE_LAYERS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 
 # Experts, experts a token, n, k: Qwen3-30B-A3B, Mixtral-8x7B, and an eighth of DeepSeek-V3.
 EXPERT_LAYERS = (
@@ -12,9 +17,34 @@ EXPERT_LAYERS = (
 )
 
 
-def grouped_suite(tokens: tuple[int, ...] = (16, 128, 1024, 4096)) -> list[Problem]:
+def dense_suite(**options: Any) -> list[Problem]:
     return [
-        Problem.experts(count * top_k, n, k, experts, name=f"{count} tokens")
+        Problem.gemm(m, n, k, **options)
+        for n, k in DENSE_LAYERS
+        for m in (1, 16, 64, 128, 328, 1024, 4096)
+    ]
+
+
+def trmm_suite(dtype: str, orders: tuple[int, ...] = (2048, 4096, 8192)) -> list[Problem]:
+    """Left, lower, non-unit and column-major."""
+    return [Problem.trmm(order, order, dtype=dtype, layout="ccc") for order in orders]
+
+
+def grouped_suite(tokens: tuple[int, ...] = (16, 128, 1024, 4096), **options: Any) -> list[Problem]:
+    return [
+        Problem.experts(count * top_k, n, k, experts, name=f"{count} tokens", **options)
         for experts, top_k, n, k in EXPERT_LAYERS
         for count in tokens
     ]
+
+
+FP8 = {"dtype": "e4m3", "scales": "row", "fast_accum": True}
+SUITES = {
+    "dense-bf16": dense_suite(),
+    "dense-e4m3": dense_suite(**FP8),
+    "grouped-bf16": grouped_suite(),
+    "grouped-e4m3": grouped_suite(**FP8),
+    "trmm-f64": trmm_suite("f64"),
+    "trmm-f32": trmm_suite("f32"),
+    "trmm-bf16": trmm_suite("bf16", (4096, 8192)),
+}

@@ -6,6 +6,7 @@ import torch
 
 from tiletune import Problem
 from tiletune.runner.operands import Operands
+from tiletune.space.dtypes import DTYPES
 
 TORCH_TYPES = {
     "f16": torch.float16,
@@ -13,6 +14,7 @@ TORCH_TYPES = {
     "tf32": torch.float32,
     "f32": torch.float32,
     "f64": torch.float64,
+    "e4m3": torch.float8_e4m3fn,
 }
 
 
@@ -52,20 +54,31 @@ def outputs_and_expected(
             a = _triangle(a, problem)
         elif problem.side == "right":
             b = _triangle(b, problem)
+        if problem.scales:
+            a, b = _scaled(a, b, problem, operands, turn)
         if problem.has_experts:
             ends = view(operands.arguments(turn).offsets, len(b), torch.int32).tolist()
             parts = torch.tensor_split(a[0], ends[:-1])
             d = torch.cat([rows @ weight for rows, weight in zip(parts, b, strict=True)])[None]
         else:
             d = a @ b
-        d = problem.alpha * d
+        d, output = problem.alpha * d, DTYPES[problem.dtype].output
         if problem.beta:
-            d += problem.beta * matrices(p.c, (len(d), m, n), layout[2], problem.dtype).double()
+            d += problem.beta * matrices(p.c, (len(d), m, n), layout[2], output).double()
         if problem.bias:
-            d += matrices(operands.address("bias", turn) or 0, (1, 1, n), "r", problem.dtype)
-        got.append(matrices(p.d, (len(d), m, n), layout[2], problem.dtype).double().flatten())
+            d += matrices(operands.address("bias", turn) or 0, (1, 1, n), "r", output)
+        got.append(matrices(p.d, (len(d), m, n), layout[2], output).double().flatten())
         expected.append(d.flatten())
     return torch.cat(got), torch.cat(expected)
+
+
+def _scaled(
+    a: torch.Tensor, b: torch.Tensor, problem: Problem, operands: Operands, turn: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    call = operands.arguments(turn)
+    m, n = (problem.m, problem.n) if problem.scales == "row" else (1, 1)
+    scale_a = matrices(call.scale_a, (1, m, 1), "r", "f32")
+    return a * scale_a, b * matrices(call.scale_b, (len(b), 1, n), "r", "f32")
 
 
 def _triangle(stored: torch.Tensor, problem: Problem) -> torch.Tensor:

@@ -1,9 +1,12 @@
 """How long the default runs take from an empty cache, and how fast kernels are built.
 
-python benchmarks/tuning_speed.py [OUT]
+python benchmarks/tuning_speed.py [OUT [CACHE]]
+
+OUT keeps the runs, and CACHE gets a copy of what they built.
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,7 +21,7 @@ from tiletune.space.ranking import rank
 from tiletune.studies.machine import find_machine
 
 
-def time_default_run(problem: str, out: Path) -> None:
+def time_default_run(problem: str, out: Path, keep: Path) -> None:
     command = [sys.executable, "-m", "tiletune", "run", "--problem", problem, "--arch", "sm80"]
     command += ["--require-gpu", "--out", str(out / problem)]
     with tempfile.TemporaryDirectory() as cache:
@@ -32,6 +35,7 @@ def time_default_run(problem: str, out: Path) -> None:
             summary = done.stderr.splitlines()[-1].partition(" Wrote")[0]
             print(f"{problem}, {attempt}: {time.monotonic() - started:.0f} s. {summary}")
         print(done.stdout)
+        shutil.copytree(cache, keep, dirs_exist_ok=True)
 
 
 def time_builds() -> None:
@@ -57,6 +61,7 @@ def time_builds() -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
+        out, keep, *_ = *map(Path, sys.argv[1:]), Path(scratch), Path(scratch)
         for kind in ("grouped", "gemm", "trmm"):
-            time_default_run(kind, Path(sys.argv[1] if sys.argv[1:] else scratch))
+            time_default_run(kind, out, keep)
     time_builds()

@@ -8,9 +8,9 @@ class Artifact:
     """A built kernel.
 
     Attributes:
-        name: The prefix of its three C functions (templates/abi.h).
         hash: Of its source, the compiler, the flags and the headers.
-        library: The path of the shared library that exports it, perhaps among others.
+        library: The path of the shared library with its three C functions (templates/abi.h).
+        image: The path of its cubin, if the device code is not inside the library.
         build_s: Its share of the compiler's time.
     """
 
@@ -20,6 +20,7 @@ class Artifact:
     registers: int | None
     spill_bytes: int | None
     build_s: float
+    image: str | None = None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,12 +10,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from tiletune.codegen import nvcc
+from tiletune.codegen import nvcc, nvrtc
 from tiletune.codegen.artifact import Artifact, BuildFailure
 from tiletune.codegen.cache import Cache, content_hash
 from tiletune.codegen.host import parallel_jobs
 from tiletune.codegen.processes import ProcessGroup
-from tiletune.codegen.render import render
+from tiletune.codegen.render import render, render_launcher
 from tiletune.codegen.toolchain import Toolchain
 from tiletune.errors import TiletuneError
 from tiletune.space.config import Config
@@ -54,6 +55,8 @@ class Builder:
         self._known: dict[tuple[str, int], _Job] = {}
         self._processes = ProcessGroup()
         self._pool = ThreadPoolExecutor(self.jobs, thread_name_prefix="build")
+        self._nvrtc = nvrtc.Pool(self._processes)
+        self._launcher_lock = threading.Lock()
         self._closed = False
 
     def submit(self, configs: Iterable[Config], capability: int) -> list[Future[Built]]:
@@ -77,8 +80,11 @@ class Builder:
 
     def kernel_hash(self, config: Config, capability: int) -> str:
         """The kernel's address in the cache. Its neighbours in a file have no part in it."""
-        source = render(find_family(config.family), [config])
-        return content_hash(source, self._identity, *nvcc.flags(capability))
+        family = find_family(config.family)
+        parts = [render(family, [config]), self._identity, *nvcc.flags(capability)]
+        if family.launcher:
+            parts += [render_launcher(family.launcher), nvrtc.version(), *nvrtc.flags(capability)]
+        return content_hash(*parts)
 
     def counts(self) -> BuildCounts:
         tally: dict[str, int] = defaultdict(int)
@@ -96,6 +102,7 @@ class Builder:
         self._closed = True
         self._processes.close()
         self._pool.shutdown(cancel_futures=True)
+        self._nvrtc.close()
 
     def __enter__(self) -> Self:
         return self
@@ -131,16 +138,21 @@ class Builder:
             return
         started = time.monotonic()
         source = render(family, [job.config for job in batch])
-        compiled = nvcc.compile_library(
-            self.toolchain, source, batch[0].capability, self._processes
-        )
+        capability = batch[0].capability
+        if family.launcher:
+            compiled = self._nvrtc.compile(source, capability)
+        else:
+            compiled = nvcc.compile_library(self.toolchain, source, capability, self._processes)
         if compiled.binary is not None:
-            library = self._cache.add_file(compiled.binary, ".so")
             share_s = (time.monotonic() - started) / len(batch)
+            library = self._cache.add_file(compiled.binary, ".cubin" if family.launcher else ".so")
+            image = None
+            if family.launcher:
+                library, image = self._launcher(family.launcher, capability), library
             for job in batch:
                 name = job.config.kernel_name
-                registers, spills = nvcc.resources(compiled.log, name)
-                self._finish(job, Artifact(name, job.hash, library, registers, spills, share_s))
+                resources = nvcc.resources(compiled.log, name)
+                self._finish(job, Artifact(name, job.hash, library, *resources, share_s, image))
         elif len(batch) > 1:  # halve the file until the kernels at fault stand alone
             self._build(family, batch[: len(batch) // 2])
             self._build(family, batch[len(batch) // 2 :])
@@ -155,6 +167,22 @@ class Builder:
                 f"the compiler failed twice, and not because of the kernel: "
                 f"{compiled.log.strip()[-600:]}\nCheck memory and disk space, and run `tune doctor`"
             )
+
+    def _launcher(self, template: str, capability: int) -> str:
+        """The path of a family's host library. The first build to need it builds it."""
+        source = render_launcher(template)
+        key = content_hash(source, self._identity, *nvcc.flags(capability))
+        with self._launcher_lock:
+            if isinstance(found := self._cache.find(key), Artifact):
+                return found.library
+            compiled = nvcc.compile_library(self.toolchain, source, capability, self._processes)
+            if compiled.binary is None:
+                raise TiletuneError(
+                    f"cannot build the launcher: {compiled.log.strip()[-600:]}\nRun `tune doctor`"
+                )
+            library = self._cache.add_file(compiled.binary, ".so")
+            self._cache.add(Artifact("launcher", key, library, None, None, 0.0))
+            return library
 
     def _finish(self, job: _Job, built: Built) -> None:
         self._cache.add(built)

@@ -19,6 +19,7 @@ from tiletune.codegen.files import replace_file
 from tiletune.errors import TiletuneError
 
 CACHE_VARIABLE = "TILETUNE_CACHE"
+_FILE_KEYS = ("library", "image")
 
 
 def content_hash(*parts: str | bytes) -> str:
@@ -53,8 +54,8 @@ class Cache:
             entry = json.loads(self._entry(kernel_hash).read_text())
             if "library" not in entry:
                 return BuildFailure(**entry)
-            entry["library"] = self._checked(entry["library"])
-            return Artifact(**entry)
+            files = {key: self._checked(entry[key]) for key in _FILE_KEYS if entry.get(key)}
+            return Artifact(**entry | files)
         except (OSError, ValueError, TypeError):
             return None
 
@@ -66,8 +67,8 @@ class Cache:
 
     def add(self, built: Artifact | BuildFailure) -> None:
         entry = asdict(built)
-        if isinstance(built, Artifact):  # by name alone, so that the cache can be moved
-            entry["library"] = Path(built.library).name
+        # By name alone, so that the cache can be moved.
+        entry |= {key: Path(entry[key]).name for key in _FILE_KEYS if entry.get(key)}
         replace_file(self._entry(built.hash), json.dumps(entry).encode())
 
     def _entry(self, kernel_hash: str) -> Path:

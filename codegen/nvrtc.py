@@ -1,11 +1,26 @@
-"""Compiling device code in this process, with NVRTC."""
+"""Compiling device code with NVRTC, in this process or in a pool of helpers."""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
 
 from cuda.bindings import nvrtc
 
-from tiletune.codegen.nvcc import Compiled
+from tiletune.codegen.nvcc import NICENESS, Compiled
+from tiletune.codegen.processes import ProcessGroup
 from tiletune.errors import TiletuneError
 
 
+def flags(capability: int) -> list[str]:
+    """The `a` opens the instructions that only this architecture has."""
+    return ["-std=c++17", f"-arch=sm_{capability}a", "-default-device", "--ptxas-options=-v", "-w"]
+
+
+@cache
 def version() -> str:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
@@ -30,3 +45,48 @@ def compile_cubin(source: str, options: list[str]) -> Compiled:
         return Compiled(bytes(cubin), text)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+class Pool:
+    """A helper process for each thread that is compiling: NVRTC's own threads share locks."""
+
+    def __init__(self, processes: ProcessGroup) -> None:
+        self._processes = processes
+        self._idle: list[subprocess.Popen[bytes]] = []
+
+    def compile(self, source: str, capability: int) -> Compiled:
+        try:
+            helper = self._idle.pop()
+        except IndexError:
+            helper = self._processes.start_python(__name__, stderr=subprocess.DEVNULL)
+        assert helper.stdin is not None and helper.stdout is not None
+        try:
+            helper.stdin.write(json.dumps([source, flags(capability)]).encode() + b"\n")
+            helper.stdin.flush()
+            cubin, log = json.loads(helper.stdout.readline())
+        except (BrokenPipeError, ValueError):
+            return Compiled(None, f"NVRTC's process ended with status {_stop(helper)}")
+        self._idle.append(helper)
+        return Compiled(cubin and base64.b64decode(cubin), log)
+
+    def close(self) -> None:
+        while self._idle:
+            _stop(self._idle.pop())
+
+
+def _stop(helper: "subprocess.Popen[bytes]") -> int:
+    with suppress(BrokenPipeError), helper:  # leaving the block closes its pipes
+        helper.kill()
+    return helper.wait()
+
+
+def _serve() -> None:
+    os.nice(NICENESS)
+    for line in sys.stdin:
+        compiled = compile_cubin(*json.loads(line))
+        cubin = compiled.binary and base64.b64encode(compiled.binary).decode()
+        print(json.dumps([cubin, compiled.log]), flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

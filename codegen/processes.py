@@ -1,8 +1,13 @@
 """Child processes that cannot outlive us."""
 
+import os
 import subprocess
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+import tiletune
 
 
 class ProcessGroup:
@@ -21,6 +26,19 @@ class ProcessGroup:
     def start(self, command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
         options.setdefault("stdin", subprocess.DEVNULL)
         return subprocess.Popen(command, process_group=self._leader.pid, **options)
+
+    def start_python(
+        self, module: str, *arguments: str, **options: Any
+    ) -> "subprocess.Popen[bytes]":
+        """Run a module of this very package, wherever it is and whatever the folder holds."""
+        paths = [*filter(None, sys.path), str(Path(tiletune.__file__).parents[1])]
+        return self.start(
+            [sys.executable, "-P", "-m", module, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
+            **options,
+        )
 
     def close(self) -> None:
         assert self._leader.stdin is not None

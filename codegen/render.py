@@ -20,6 +20,12 @@ def render(family: Family[Any], kernels: Sequence[Config]) -> str:
 
 
 @cache
+def render_launcher(template: str) -> str:
+    """The host library of a family whose kernels are bare cubins."""
+    return _template(template).render()
+
+
+@cache
 def _template(name: str) -> jinja2.Template:
     """A packaged template, or the one at an absolute path, which may include packaged ones."""
     path = TEMPLATES / name

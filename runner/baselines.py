@@ -1,10 +1,9 @@
 """The vendor's ways of computing a problem at its accuracy. The fastest is the baseline."""
 
 import struct
-from collections.abc import Callable
 from functools import cache
 
-from tiletune.runner.cublas import Cublas
+from tiletune.runner.cublas import Cublas, Matmul
 from tiletune.runner.driver import Memory, Stream
 from tiletune.runner.launch import Product
 from tiletune.runner.operands import Operands
@@ -19,6 +18,8 @@ def vendor_routines(
     problem = operands.problem
     routines: dict[str, Launch] = {}
 
+    if problem.scales == "row" and problem.has_experts and not _scales_aligned(operands):
+        return routines
     if problem.kind == "trmm":
         if problem.dtype in ("tf32", "f32", "f64"):
             name = "cublasDtrmm" if problem.dtype == "f64" else "cublasStrmm"
@@ -31,7 +32,7 @@ def vendor_routines(
 
     looped = ", looped" if problem.kind == "grouped" else ""
     routines["cublasLtMatmul" + looped] = _looped_matmul(cublas, operands)
-    if problem.beta or problem.bias:  # the other calls update C in place, and add no bias
+    if problem.beta or problem.bias or problem.scales:  # the other calls take none of these
         return routines
     if problem.kind == "gemm":
         routines["cublasGemmEx"] = lambda turn: cublas.gemm(problem, operands.products(turn)[0])
@@ -43,7 +44,14 @@ def vendor_routines(
 def _vector_aligned(operands: Operands) -> bool:
     """cuBLAS cannot see the pointers in a device array; it takes them for aligned, and faults."""
     placed = (product for routing in operands.placement.routings for product in routing)
-    return not any(offset * operands.size % 16 for p in placed for offset in (p.a, p.b, p.d))
+    size = operands.buffers["a"].size
+    return not any(offset * size % 16 for p in placed for offset in (p.a, p.b, p.d))
+
+
+def _scales_aligned(operands: Operands) -> bool:
+    """cuBLASLt reads a vector of scales 16 bytes at a time, and an expert starts at any row."""
+    placed = (product for routing in operands.placement.routings for product in routing)
+    return not any(p.row % 4 or p.n % 4 for p in placed)
 
 
 def _with_dense_triangle(operands: Operands, turn: int) -> Product:
@@ -54,15 +62,15 @@ def _with_dense_triangle(operands: Operands, turn: int) -> Product:
 
 
 def _looped_matmul(cublas: Cublas, operands: Operands) -> Launch:
-    plans: dict[tuple[int, ...], Callable[[Product, int | None], None]] = {}
+    plans: dict[tuple[int, ...], Matmul] = {}
 
     def launch(turn: int) -> None:
-        bias = operands.address("bias", turn)
-        for p in operands.products(turn):
+        for placed in operands.placed(turn):
+            p, vectors = operands.product(placed, turn), operands.vectors(placed, turn)
             key = (p.m, p.n, p.k, p.a % 256, p.b % 256, p.d % 256)
             if key not in plans:
-                plans[key] = cublas.matmuls(operands.problem, p, bias)[0]
-            plans[key](p, bias)
+                plans[key] = cublas.matmuls(operands.problem, p, vectors)[0]
+            plans[key](p, vectors)
 
     return launch
 

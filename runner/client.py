@@ -1,18 +1,13 @@
 """Our end of a worker process, which is replaced after a fault or a time-out."""
 
 import json
-import os
 import select
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, Self
 
-import tiletune
 from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.processes import ProcessGroup
 from tiletune.errors import TiletuneError
@@ -42,17 +37,9 @@ class _Process:
         self._cleanup = ExitStack()
         self._log = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         group = ProcessGroup()
-        # It must import this very package, wherever that is and whatever the folder holds.
-        home = str(Path(tiletune.__file__).parents[1])
-        paths = [*filter(None, sys.path), home]
         self._child = self._cleanup.enter_context(
-            group.start(
-                [sys.executable, "-P", "-m", "tiletune.runner.worker", str(device.ordinal)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-                bufsize=0,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
+            group.start_python(
+                "tiletune.runner.worker", str(device.ordinal), stderr=self._log, bufsize=0
             )
         )
         self._cleanup.callback(group.close)

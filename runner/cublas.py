@@ -14,17 +14,24 @@ from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 from tiletune.errors import TiletuneError
 from tiletune.runner.driver import Memory, Stream
 from tiletune.runner.launch import Product
+from tiletune.runner.operands import Vectors
+from tiletune.space.dtypes import DTYPES
 from tiletune.space.problem import Problem
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper, and PyTorch gives it
 
 # From library_types.h, cublas_api.h and cublasLt.h.
-_DATA_TYPES = {"f32": 0, "tf32": 0, "f64": 1, "f16": 2, "bf16": 14}
+_DATA_TYPES = {"f32": 0, "tf32": 0, "f64": 1, "f16": 2, "bf16": 14, "e4m3": 28}
 _COMPUTE_32F, _COMPUTE_TYPES = 68, {"f64": 70, "tf32": 77}
 _DEFAULT_ALGORITHM = -1
-_TRANS_A, _TRANS_B, _EPILOGUE, _BIAS_POINTER, _EPILOGUE_BIAS = 3, 4, 7, 8, 4
+_TRANS_A, _TRANS_B, _EPILOGUE, _EPILOGUE_BIAS = 3, 4, 7, 4
+_FAST_ACCUM, _SCALE_MODES, _SCALE_VECTOR = 25, (31, 32), 3
+_VECTOR_POINTERS = (8, 18, 17)  # of our bias, scale_a and scale_b
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MAX_WORKSPACE, _MIN_ALIGNMENTS = 1, (6, 5, 7, 8)  # of our a, b, c and d
+
+
+Matmul = Callable[[Product, Vectors], None]
 
 
 class CublasError(Exception):
@@ -140,8 +147,8 @@ class Cublas:
         )
 
     def matmuls(
-        self, problem: Problem, like: Product, bias: int | None, count: int = 1
-    ) -> list[Callable[[Product, int | None], None]]:
+        self, problem: Problem, like: Product, vectors: Vectors, count: int = 1
+    ) -> list[Matmul]:
         """cuBLASLt's heuristic answers for products like this one, the favourite first."""
         t = _Terms(problem)
         scale = _DATA_TYPES["f64" if problem.dtype == "f64" else "f32"]
@@ -150,9 +157,14 @@ class Cublas:
         def describe(attribute: int, value: Any) -> None:
             _set("cublasLtMatmulDescSetAttribute", operation, attribute, value)
 
-        def layout(rows: int, columns: int, transposed: int, ld: int) -> c_void_p:
+        def point_to(addresses: Vectors) -> None:
+            for attribute, address in zip(_VECTOR_POINTERS, addresses, strict=True):
+                if address:
+                    describe(attribute, c_void_p(address))
+
+        def layout(data: int, rows: int, columns: int, transposed: int, ld: int) -> c_void_p:
             extents = map(c_uint64, (columns, rows) if transposed else (rows, columns))
-            made = _create("cublasLtMatrixLayoutCreate", t.data, *extents, c_int64(ld))
+            made = _create("cublasLtMatrixLayoutCreate", data, *extents, c_int64(ld))
             if problem.batch > 1:
                 setter = "cublasLtMatrixLayoutSetAttribute"
                 _set(setter, made, _BATCH_COUNT, c_int(problem.batch))
@@ -161,12 +173,16 @@ class Cublas:
 
         describe(_TRANS_A, c_int(t.trans_b))
         describe(_TRANS_B, c_int(t.trans_a))
-        if bias:
+        if vectors.bias:
             describe(_EPILOGUE, c_int(_EPILOGUE_BIAS))
-            describe(_BIAS_POINTER, c_void_p(bias))
-        b = layout(like.n, like.k, t.trans_b, like.ldb)
-        a = layout(like.k, like.m, t.trans_a, like.lda)
-        d = layout(like.n, like.m, 0, like.ldd)
+        if problem.fast_accum:
+            describe(_FAST_ACCUM, ctypes.c_int8(1))
+        for attribute in _SCALE_MODES if problem.scales == "row" else ():
+            describe(attribute, c_int(_SCALE_VECTOR))
+        point_to(vectors)
+        b = layout(t.data, like.n, like.k, t.trans_b, like.ldb)
+        a = layout(t.data, like.k, like.m, t.trans_a, like.lda)
+        d = layout(_DATA_TYPES[DTYPES[problem.dtype].output], like.n, like.m, 0, like.ldd)
 
         preference = _create("cublasLtMatmulPreferenceCreate")
         setter = "cublasLtMatmulPreferenceSetAttribute"
@@ -182,10 +198,9 @@ class Cublas:
         if not found.value:
             raise CublasError("cuBLASLt has no algorithm for this product")
 
-        def using(answer: _Heuristic) -> Callable[[Product, int | None], None]:
-            def matmul(p: Product, bias: int | None) -> None:
-                if bias:
-                    describe(_BIAS_POINTER, c_void_p(bias))
+        def using(answer: _Heuristic) -> Matmul:
+            def matmul(p: Product, vectors: Vectors) -> None:
+                point_to(vectors)
                 _call(
                     "cublasLtMatmul",
                     *(self._lt, operation, t.alpha, c_void_p(p.b), b, c_void_p(p.a), a, t.beta),

@@ -2,8 +2,9 @@
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import c_double, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from tiletune.codegen.artifact import Artifact
@@ -23,13 +24,19 @@ class Arguments(ctypes.Structure):
         *((name, c_int32) for name in ("batch", "groups")),
         *((name, c_int64) for name in ("stride_a", "stride_b", "stride_c", "stride_d")),
         *((name, c_double) for name in ("alpha", "beta")),
-        *((name, c_void_p) for name in ("bias", "offsets", "products", "workspace")),
+        *((name, c_void_p) for name in ("bias", "offsets", "products", "scale_a", "scale_b")),
+        ("scale_step", c_int32),
+        ("workspace", c_void_p),
         ("options", c_int32 * 8),
     )
 
 
 class _Opened(ctypes.Structure):
-    _fields_ = (("sms", c_int32), ("resident_blocks", c_int32))
+    _fields_ = (
+        *((name, c_char_p) for name in ("image", "name")),
+        *((name, c_int32) for name in ("sms", "resident_blocks")),
+        ("state", c_uint64 * 16),
+    )
 
 
 class LaunchError(Exception):
@@ -41,16 +48,7 @@ class Kernel:
 
     def __init__(self, artifact: Artifact, options: Sequence[int] = ()) -> None:
         self._options = (c_int32 * 8)(*options)
-        self._opened = _Opened()
-        try:
-            library = _library(artifact.library)
-            open_kernel = library[f"{artifact.name}_open"]
-            self._workspace = library[f"{artifact.name}_workspace"]
-            self._launch = library[f"{artifact.name}_launch"]
-        except (OSError, AttributeError) as error:
-            raise LaunchError(f"cannot load the kernel: {error}") from None
-        self._workspace.restype = c_size_t
-        _check("opening the kernel", open_kernel(ctypes.byref(self._opened)))
+        self._opened, self._workspace, self._launch = _open(artifact)
 
     def workspace_bytes(self, arguments: Arguments) -> int:
         arguments.options = self._options
@@ -61,6 +59,23 @@ class Kernel:
         arguments.options = self._options
         code = self._launch(ctypes.byref(self._opened), ctypes.byref(arguments), c_void_p(stream))
         _check("the launch", code)
+
+
+@cache  # a cubin stays loaded, so each is loaded once
+def _open(artifact: Artifact) -> tuple[_Opened, Any, Any]:
+    opened, prefix = _Opened(name=artifact.name.encode()), artifact.name
+    try:
+        if artifact.image is not None:
+            opened.image, prefix = Path(artifact.image).read_bytes(), "image"
+        library = _library(artifact.library)
+        start, workspace, launch = (
+            library[f"{prefix}_{function}"] for function in ("open", "workspace", "launch")
+        )
+    except (OSError, AttributeError) as error:
+        raise LaunchError(f"cannot load the kernel: {error}") from None
+    workspace.restype = c_size_t
+    _check("opening the kernel", start(ctypes.byref(opened)))
+    return opened, workspace, launch
 
 
 @cache

@@ -2,13 +2,31 @@
 
 import itertools
 import struct
+from typing import NamedTuple
 
 from tiletune.runner.driver import Memory
 from tiletune.runner.launch import Arguments, Product
-from tiletune.runner.placement import GUARD, Placed, needs_dense_triangle, place
+from tiletune.runner.placement import Placed, buffers, place
 from tiletune.runner.support import PART_CODES, POISON, TYPE_CODES, Fill, Support
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.problem import Problem
+
+
+class Buffer(NamedTuple):
+    """One operand in all sets. `length` is the elements of one set."""
+
+    start: int
+    length: int
+    size: int
+    type_code: int
+
+
+class Vectors(NamedTuple):
+    """The addresses of a product's bias and scales, where it has them."""
+
+    bias: int | None
+    scale_a: int | None
+    scale_b: int | None
 
 
 class Operands:
@@ -20,32 +38,30 @@ class Operands:
     def __init__(self, problem: Problem, support: Support, memory: Memory) -> None:
         self.problem = problem
         self.placement = place(problem, support.device.hardware.l2_bytes)
-        self.size = DTYPES[problem.dtype].size
-        self.type_code = TYPE_CODES[DTYPES[problem.dtype].storage]
         self.triangle = {"left": "a", "right": "b", None: None}[problem.side]
         self._support, self._memory = support, memory
-
-        self.lengths = dict(self.placement.lengths)
-        if problem.beta:
-            self.lengths["c"] = self.lengths["d"]
-        if problem.bias:
-            self.lengths["bias"] = -(-problem.n // 256) * 256 + GUARD
-        if self.triangle and needs_dense_triangle(problem):
-            self.lengths["dense"] = self.lengths[self.triangle]
-        self._buffers = {}
-        for name, length in self.lengths.items():
-            size_bytes = length * self.size * self.placement.sets
-            self._buffers[name] = memory.allocate(size_bytes)
-            support.stream.set_bytes(self._buffers[name], POISON, size_bytes)
+        self.buffers: dict[str, Buffer] = {}
+        for name, (dtype, length) in buffers(problem, self.placement).items():
+            size = DTYPES[dtype].size
+            start = memory.allocate(length * size * self.placement.sets)
+            support.stream.set_bytes(start, POISON, length * size * self.placement.sets)
+            self.buffers[name] = Buffer(start, length, size, TYPE_CODES[dtype])
         self._fill_all()
         self._tables = self._upload_tables()
 
     def address(self, name: str, turn: int = 0, offset: int = 0) -> int | None:
         """Of an element in a buffer, or None if the problem has no such operand."""
-        if name not in self._buffers:
+        if (buffer := self.buffers.get(name)) is None:
             return None
-        first = turn % self.placement.sets * self.lengths[name]
-        return self._buffers[name] + (first + offset) * self.size
+        return buffer.start + (turn % self.placement.sets * buffer.length + offset) * buffer.size
+
+    def vectors(self, placed: Placed, turn: int) -> Vectors:
+        per_row = self.problem.scales == "row"
+        return Vectors(
+            self.address("bias", turn),
+            self.address("scale_a", turn, placed.row * per_row),
+            self.address("scale_b", turn, placed.expert * (placed.n if per_row else 1)),
+        )
 
     def product(self, placed: Placed, turn: int) -> Product:
         offsets = {"a": placed.a, "b": placed.b, "c": placed.d, "d": placed.d}
@@ -53,10 +69,13 @@ class Operands:
         strides = (placed.lda, placed.ldb, placed.n, placed.n)
         return Product(placed.m, placed.n, placed.k, *pointers, *strides)
 
-    def products(self, turn: int) -> list[Product]:
+    def placed(self, turn: int) -> list[Placed]:
         """The non-empty products of a launch."""
         routing = self.placement.routings[turn % len(self.placement.routings)]
-        return [self.product(placed, turn) for placed in routing if placed.m]
+        return [placed for placed in routing if placed.m]
+
+    def products(self, turn: int) -> list[Product]:
+        return [self.product(placed, turn) for placed in self.placed(turn)]
 
     def arguments(self, turn: int) -> Arguments:
         problem = self.problem
@@ -72,7 +91,8 @@ class Operands:
             stride_d=m * n,
             alpha=problem.alpha,
             beta=problem.beta,
-            bias=self.address("bias", turn),
+            **self.vectors(self.placement.wholes[0], turn)._asdict(),
+            scale_step=problem.scales == "row",
             offsets=table if problem.has_experts else None,
             products=table if problem.sizes else None,
         )
@@ -90,13 +110,15 @@ class Operands:
                     self._fill("dense", offset, count, seed, triangle=True)
             self._fill("c", whole.d, whole.m * whole.n * copies["d"], seed=2)
         self._fill("bias", 0, self.problem.n, seed=3)
+        self._fill("scale_a", 0, self.problem.m, seed=4)
+        self._fill("scale_b", 0, self.problem.n * copies["b"], seed=5)
 
     def _fill(self, name: str, offset: int, count: int, seed: int, triangle: bool = False) -> None:
-        if name not in self._buffers:
+        if (buffer := self.buffers.get(name)) is None:
             return
         problem = self.problem
-        fill = Fill(self.address(name, 0, offset), count, self.lengths[name], seed + 4 * offset)
-        fill.type = self.type_code
+        fill = Fill(self.address(name, 0, offset), count, buffer.length, seed + 8 * offset)
+        fill.type, fill.scales = buffer.type_code, name.startswith("scale")
         if triangle:
             lower = (problem.fill == "lower") == (problem.layout[0] == "r")
             fill.order, fill.part = problem.k, PART_CODES["lower" if lower else "upper"]

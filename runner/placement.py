@@ -14,7 +14,10 @@ MOST_SETS = 510  # a graph holds a launch for each; smaller problems also sweep 
 
 @dataclass(frozen=True)
 class Placed:
-    """One product. `a`, `b` and `d` are offsets in their buffers; C lies as D does."""
+    """One product. `a`, `b` and `d` are offsets in their buffers; C lies as D does.
+
+    An expert's product also has its first `row` and its number, which locate its scales.
+    """
 
     m: int
     n: int
@@ -24,6 +27,8 @@ class Placed:
     d: int
     lda: int
     ldb: int
+    row: int = 0
+    expert: int = 0
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ def place(problem: Problem, l2_bytes: int) -> Placement:
             for expert, (m, n, k) in enumerate(routing):
                 a = whole.a + row * (k if left == "r" else 1)
                 b, d = whole.b + expert * k * n, whole.d + row * n
-                products.append(Placed(m, n, k, a, b, d, whole.lda, whole.ldb))
+                products.append(Placed(m, n, k, a, b, d, whole.lda, whole.ldb, row, expert))
                 row += m
             every.append(tuple(products))
 
@@ -86,12 +91,29 @@ def needs_dense_triangle(problem: Problem) -> bool:
     return problem.kind == "trmm" and problem.dtype not in ("f32", "f64")
 
 
+def buffers(problem: Problem, placement: Placement) -> dict[str, tuple[str, int]]:
+    """The element type and the length of each buffer in a set."""
+    dtype, lengths = DTYPES[problem.dtype], placement.lengths
+
+    def vector(name: str, count: int) -> tuple[str, int]:
+        return name, -(-count // 256) * 256 + GUARD
+
+    found = {name: (dtype.storage, lengths[name]) for name in "ab"}
+    found["d"] = dtype.output, lengths["d"]
+    if problem.beta:
+        found["c"] = found["d"]
+    if problem.bias:
+        found["bias"] = vector(dtype.output, problem.n)
+    if problem.scales:
+        found["scale_a"] = vector("f32", problem.m)
+        found["scale_b"] = vector("f32", problem.n * placement.copies["b"])
+    if needs_dense_triangle(problem):
+        found["dense"] = found["b" if problem.side == "right" else "a"]
+    return found
+
+
 def footprint_bytes(problem: Problem, l2_bytes: int) -> int:
     """The device memory that tuning a problem takes: operands, and a reference a routing."""
     placement = place(problem, l2_bytes)
-    a, b, d = (placement.lengths[name] for name in "abd")
-    elements = a + b + d * (2 if problem.beta else 1)
-    if needs_dense_triangle(problem):
-        elements += b if problem.side == "right" else a
-    operands = elements * DTYPES[problem.dtype].size * placement.sets
-    return operands + 8 * d * len(placement.routings)
+    one_set = sum(DTYPES[t].size * length for t, length in buffers(problem, placement).values())
+    return one_set * placement.sets + 8 * placement.lengths["d"] * len(placement.routings)

@@ -5,11 +5,15 @@
 typedef long long i64;
 typedef unsigned long long u64;
 
-enum Type { kF16, kBF16, kF32, kF64 };
+enum Type { kF16, kBF16, kF32, kF64, kE4M3 };
 
 __device__ double load(const void *data, i64 index, int type) {
   if (type == kF64) return static_cast<const double *>(data)[index];
   if (type == kF32) return static_cast<const float *>(data)[index];
+  if (type == kE4M3) {  // its bits, placed in an f32, are the value times 2^-120
+    unsigned byte = static_cast<const unsigned char *>(data)[index];
+    return __uint_as_float((byte & 0x80) << 24 | (byte & 0x7F) << 20) * 0x1p120f;
+  }
   unsigned short bits = static_cast<const unsigned short *>(data)[index];
   float value = __uint_as_float(unsigned(bits) << 16);
   if (type == kF16) asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -21,6 +25,9 @@ __device__ void store(void *data, i64 index, int type, double value) {
     static_cast<double *>(data)[index] = value;
   } else if (type == kF32) {
     static_cast<float *>(data)[index] = float(value);
+  } else if (type == kE4M3) {
+    unsigned bits = __float_as_uint(float(value) * 0x1p-120f) + 0x80000;
+    static_cast<unsigned char *>(data)[index] = (bits >> 24 & 0x80) | (bits >> 20 & 0x7F);
   } else {
     unsigned short bits = (__float_as_uint(float(value)) + 0x8000) >> 16;
     if (type == kF16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(float(value)));
@@ -52,6 +59,7 @@ struct Fill {
   i64 order;  // of a triangle, which is taken as row-major
   int type, part, unit;
   int dense;  // write the zeros and ones that the triangle stands for, and leave no poison
+  int scales;  // write numbers between 0.5 and 1.5
 };
 
 // Normal numbers with every bit of the significand in use. blockIdx.y is the set.
@@ -65,6 +73,7 @@ extern "C" __global__ void fill(Fill f) {
     float radius = sqrtf(-2 * __logf(((x >> 41) + 0.5f) * 0x1p-23f));
     double value = radius * __cosf((x >> 17 & 0xFFFFFF) * (6.2831853f * 0x1p-24f));
     if (f.type == kF64) value *= 1 + unsigned(x) * 0x1.23456789abcdfp-50;
+    if (f.scales) value = 0.5 + (x >> 40) * 0x1p-24;
     if (f.part != kAll) {
       i64 row = i / f.order, column = i % f.order;
       bool zero = outside(f.part, row, column);
@@ -84,6 +93,7 @@ struct Factor {
   i64 outer_stride, k_stride, batch_stride;  // outer is m for the left factor and n for the right
   int part;                                  // as a matrix [outer, k]
   int unit;
+  const float *scales;  // or null
 };
 
 struct Reference {
@@ -91,7 +101,7 @@ struct Reference {
   const void *c, *bias;
   double *d;
   double alpha, beta;
-  int m, n, k, type;
+  int m, n, k, type, output_type, scale_step;
 };
 
 constexpr int kTile = 64, kDepth = 16;
@@ -148,8 +158,10 @@ __device__ void product(const Reference &r) {
     if (row >= r.m || column >= r.n) continue;
     i64 index = (batch * r.m + row) * r.n + column;
     double value = r.alpha * (sum[e / 4][e % 4] + lost[e / 4][e % 4]);
-    if (r.c) value += r.beta * load(r.c, index, r.type);
-    if (r.bias) value += load(r.bias, column, r.type);
+    if (r.left.scales) value *= r.left.scales[row * r.scale_step];
+    if (r.right.scales) value *= r.right.scales[column * r.scale_step];
+    if (r.c) value += r.beta * load(r.c, index, r.output_type);
+    if (r.bias) value += load(r.bias, column, r.output_type);
     r.d[index] = value;
   }
 }

@@ -11,7 +11,7 @@ from tiletune.runner.device import Device
 from tiletune.runner.driver import Stream, call
 
 POISON = 0xFF
-TYPE_CODES = {"f16": 0, "bf16": 1, "f32": 2, "f64": 3}
+TYPE_CODES = {"f16": 0, "bf16": 1, "f32": 2, "f64": 3, "e4m3": 4}
 PART_CODES = {None: 0, "lower": 1, "upper": 2}
 REFERENCE_TILE = 64
 THREADS = 256
@@ -25,7 +25,7 @@ class Fill(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         *_members(c_int64, "count set_stride seed order"),
-        *_members(c_int32, "type part unit dense"),
+        *_members(c_int32, "type part unit dense scales"),
     )
 
 
@@ -34,6 +34,7 @@ class Factor(ctypes.Structure):
         ("data", c_void_p),
         *_members(c_int64, "outer_stride k_stride batch_stride"),
         *_members(c_int32, "part unit"),
+        ("scales", c_void_p),
     )
 
 
@@ -42,7 +43,7 @@ class Reference(ctypes.Structure):
         *_members(Factor, "left right"),
         *_members(c_void_p, "c bias d"),
         *_members(c_double, "alpha beta"),
-        *_members(c_int32, "m n k type"),
+        *_members(c_int32, "m n k type output_type scale_step"),
     )
 
 

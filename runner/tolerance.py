@@ -9,6 +9,7 @@ from tiletune.space.problem import Problem
 MARGIN = 2.0  # times the error of the vendor's routine, or of rounding alone if that is larger
 TYPICAL_ROUNDING = 0.425  # the root mean square of a rounding, as a share of the largest
 SPLIT_F32_ERROR = 2.0**-21  # three tf32 products leave out the fourth, and the last two bits
+FAST_ACCUM_DRIFT = 2.0**-21  # for each k: fp8 sums are cut to about 14 bits, always towards zero
 
 
 @dataclass(frozen=True)
@@ -34,18 +35,22 @@ def rounding_error(problem: Problem) -> float:
     """The overall error that a kernel of the problem's precision cannot avoid."""
     dtype = DTYPES[problem.dtype]
     terms = [
-        TYPICAL_ROUNDING * DTYPES[dtype.storage].roundoff,
+        TYPICAL_ROUNDING * DTYPES[dtype.output].roundoff,
         TYPICAL_ROUNDING * DTYPES[dtype.accumulator].roundoff * math.sqrt(problem.k / 2),
     ]
     if dtype.name != dtype.storage:  # both factors are rounded on the way in
         terms.append(TYPICAL_ROUNDING * dtype.roundoff * math.sqrt(2))
     if dtype.name == "f32":
         terms.append(SPLIT_F32_ERROR)
+    if problem.fast_accum:
+        terms.append(FAST_ACCUM_DRIFT * problem.k)
     return math.hypot(*terms)
 
 
 def tolerance(problem: Problem, vendor_error: float = 0.0) -> Tolerance:
     overall = MARGIN * max(vendor_error, rounding_error(problem))
     magnitude = math.sqrt(problem.alpha**2 * problem.k + problem.beta**2 + problem.bias)
-    relative = 2 * DTYPES[DTYPES[problem.dtype].storage].roundoff + overall
+    if problem.scales:  # each of the two is up to 1.5
+        magnitude *= 2.25
+    relative = 2 * DTYPES[DTYPES[problem.dtype].output].roundoff + overall
     return Tolerance(overall, 8 * overall * magnitude, relative, magnitude)

@@ -30,7 +30,7 @@ class Verifier:
 
     def __init__(self, operands: Operands, support: Support, memory: Memory) -> None:
         self._operands, self._support = operands, support
-        self._length = operands.lengths["d"]
+        self._length = operands.buffers["d"].length
         self._tally = memory.allocate(ctypes.sizeof(Tally))
         self._references = []
         for turn, routing in enumerate(operands.placement.routings):
@@ -44,16 +44,16 @@ class Verifier:
         """Run on every routing, from a graph, into a poisoned output."""
         stream, operands = self._support.stream, self._operands
         launch(0)  # libraries set themselves up on a first call, which a capture cannot hold
-        worst = 0.0
+        worst, type_code = 0.0, operands.buffers["d"].type_code
         for turn, reference in enumerate(self._references):
             output = operands.address("d", turn)
             assert output is not None
-            stream.set_bytes(output, POISON, self._length * operands.size)
+            stream.set_bytes(output, POISON, self._length * operands.buffers["d"].size)
             stream.set_bytes(self._tally, 0, ctypes.sizeof(Tally))
             graph = Graph(stream, partial(launch, turn))
             graph.replay()
             limits = (tolerance.relative, tolerance.absolute)
-            job = Compare(output, reference, self._tally, self._length, *limits, operands.type_code)
+            job = Compare(output, reference, self._tally, self._length, *limits, type_code)
             self._support.run("compare", job, self._support.blocks_for(self._length))
             tally = Tally.from_buffer_copy(stream.download(self._tally, ctypes.sizeof(Tally)))
             result = self._judge(tally, tolerance)
@@ -99,10 +99,12 @@ class Verifier:
         elif problem.side == "right":  # seen as [n, k], it is the other triangle
             right.part = PART_CODES["upper" if problem.fill == "lower" else "lower"]
             right.unit = problem.diag == "unit"
+        bias, left.scales, right.scales = operands.vectors(placed, turn)
         job = Reference(
-            *(left, right, p.c, operands.address("bias", turn)),
+            *(left, right, p.c, bias),
             *(self._references[turn] + 8 * placed.d, problem.alpha, problem.beta),
-            *(p.m, p.n, p.k, operands.type_code),
+            *(p.m, p.n, p.k, *(operands.buffers[name].type_code for name in "ad")),
+            problem.scales == "row",
         )
         blocks = problem.batch * -(-p.m // REFERENCE_TILE) * -(-p.n // REFERENCE_TILE)
         name = "reference_compensated" if problem.dtype == "f64" else "reference"

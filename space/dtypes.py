@@ -12,6 +12,7 @@ class DType:
         precision: Significand bits that take part in a product, the hidden one included.
         storage: The type that holds it in memory. tf32 is f32 data, rounded as it is multiplied.
         accumulator: The type in which its products are summed.
+        output: The type of C, D and the bias.
     """
 
     name: str
@@ -19,6 +20,11 @@ class DType:
     precision: int
     storage: str
     accumulator: str
+    output: str
+
+    @property
+    def output_size(self) -> int:
+        return DTYPES[self.output].size
 
     @property
     def roundoff(self) -> float:
@@ -29,10 +35,11 @@ class DType:
 DTYPES = {
     dtype.name: dtype
     for dtype in (
-        DType("f16", 2, 11, "f16", "f32"),
-        DType("bf16", 2, 8, "bf16", "f32"),
-        DType("tf32", 4, 11, "f32", "f32"),
-        DType("f32", 4, 24, "f32", "f32"),
-        DType("f64", 8, 53, "f64", "f64"),
+        DType("f16", 2, 11, "f16", "f32", "f16"),
+        DType("bf16", 2, 8, "bf16", "f32", "bf16"),
+        DType("tf32", 4, 11, "f32", "f32", "f32"),
+        DType("f32", 4, 24, "f32", "f32", "f32"),
+        DType("f64", 8, 53, "f64", "f64", "f64"),
+        DType("e4m3", 1, 4, "e4m3", "f32", "bf16"),
     )
 }

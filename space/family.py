@@ -18,6 +18,8 @@ class Family(ABC, Generic[C]):
 
     Attributes:
         template: The Jinja2 template of a source file; it receives a list `kernels` of configs.
+        launcher: If set, NVRTC builds each kernel to a cubin, and this is the template of the one
+            host library that launches them all. Otherwise nvcc builds kernels and launchers.
         kernels_per_file: The most kernels that share one run of the compiler.
         build_memory_bytes: The peak memory of such a run.
     """
@@ -25,6 +27,7 @@ class Family(ABC, Generic[C]):
     config_type: type[C]
     rules: ClassVar[tuple[Rule, ...]]
     template: ClassVar[str]
+    launcher: ClassVar[str | None] = None
     kernels_per_file: ClassVar[int] = 1
     build_memory_bytes: ClassVar[int] = 1 << 30
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from tiletune.errors import TiletuneError, require_choice
+from tiletune.space.problem import TRIANGLE_CHOICES
 
 _LARGEST = 1 << 16  # far beyond any tile, stage count or alignment
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -50,6 +51,13 @@ class Keys:
         whole = parse_extents(self.text(key, "x".join(map(str, default))), key, ["MxNxK"])
         names = [f"{key}_{letter}" for letter in "mnk"]
         return {name: self.number(name, size) for name, size in zip(names, whole, strict=True)}
+
+    def triangle(self, problem: str) -> dict[str, str | None]:
+        """`side`, `fill` and `diag`, which only a TRMM has."""
+        return {
+            key: self.choice(key, allowed, allowed[0]) if problem == "trmm" else None
+            for key, allowed in TRIANGLE_CHOICES.items()
+        }
 
     def refuse_unread(self) -> None:
         for key in self._given:

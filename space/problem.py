@@ -20,6 +20,8 @@ TRIANGLE_CHOICES = {
     "fill": ("lower", "upper"),
     "diag": ("nonunit", "unit"),
 }
+LAYOUT_NAMES = {"r": "row", "c": "col"}
+SCALES = ("tensor", "row")
 MAX_EXTENT = 2**31 - 1  # kernels index rows and columns with int32
 
 Size = tuple[int, int, int]
@@ -42,7 +44,7 @@ class Problem:
     apply to it as keywords. An impossible problem raises `TiletuneError`.
 
     Attributes:
-        dtype: The element type of every operand.
+        dtype: The element type of every operand; but with e4m3, C, D and the bias are bf16.
         layout: `r` (row-major) or `c` for A, then for B; `rc` is a Linear layer. A third letter
             `c` makes C and D column-major.
         batch: Independent products of the same size (gemm).
@@ -50,6 +52,9 @@ class Problem:
         groups: The number of experts, or of `sizes` (grouped).
         sizes: The (m, n, k) of each group. Then m is their sum, and n and k the largest.
         side, fill, diag, trans: As in BLAS (trmm). A is the triangular matrix on either side.
+        scales: How e4m3's product is scaled, by f32 factors: `tensor` has one for A and one for
+            B (for each expert); `row`, the default, has one for each row of A and column of B.
+        fast_accum: Whether e4m3's sums may stay in the tensor cores, which keep about 14 bits.
         name: A label for tables. It takes no part in comparisons.
     """
 
@@ -70,6 +75,8 @@ class Problem:
     fill: str | None = None
     diag: str | None = None
     trans: bool = False
+    scales: str | None = None
+    fast_accum: bool = False
     name: str | None = field(default=None, compare=False)
 
     @classmethod
@@ -119,7 +126,7 @@ class Problem:
             key: _extent(key, getattr(self, key)) for key in ("m", "n", "k", "batch")
         }
         normal |= {key: _finite(key, getattr(self, key)) for key in ("alpha", "beta")}
-        normal |= {"bias": bool(self.bias), "trans": bool(self.trans)}
+        normal |= {key: bool(getattr(self, key)) for key in ("bias", "trans", "fast_accum")}
         normal["sizes"] = tuple(map(_group_size, self.sizes))
         layout = str(self.layout)
         normal["layout"] = layout[:2] if layout[2:] == "r" else layout
@@ -130,6 +137,9 @@ class Problem:
             for key, allowed in TRIANGLE_CHOICES.items():
                 normal[key] = getattr(self, key) or allowed[0]
                 require_choice(key, normal[key], allowed)
+        if DTYPES[self.dtype].size == 1:
+            normal["scales"] = self.scales or "row"
+            require_choice("scales", normal["scales"], SCALES)
         vars(self).update(normal)
         self._check_combination()
 
@@ -145,6 +155,10 @@ class Problem:
                 raise TiletuneError(
                     f"{key} applies to {' and '.join(kinds)}, not to {self.kind}; leave it out"
                 )
+        if DTYPES[self.dtype].size > 1 and (self.scales or self.fast_accum):
+            raise TiletuneError(f"scales and fast_accum apply to e4m3, not to {self.dtype}")
+        if self.scales and (self.batch > 1 or self.sizes or self.kind == "trmm"):
+            raise TiletuneError(f"{self.dtype} is for a single gemm or for experts; use bf16")
         if len(self.layout) == 3 and (self.bias or self.has_experts):
             what = "a bias" if self.bias else "experts"
             raise TiletuneError(f"{what} needs a row-major output; use layout {self.layout[:2]}")
@@ -199,6 +213,9 @@ class Problem:
             return self.m * self.n * (self.k + 1)
         return 2 * self.batch * self.m * self.n * self.k
 
+    def __hash__(self) -> int:  # cost models look problems up for each of thousands of kernels
+        return hash((self.m, self.n, self.k, self.groups, self.dtype))
+
     def __str__(self) -> str:
         shape = f"{self.m}x{self.n}x{self.k}"
         if self.kind == "trmm":
@@ -213,6 +230,8 @@ class Problem:
             "bias": self.bias,
             "unit": self.diag == "unit",
             "trans": self.trans,
+            f"{self.scales} scales": self.scales,
+            "fast accumulation": self.fast_accum,
         }
         shown = [note for note, applies in notes.items() if applies]
         return ", ".join([f"{self.kind} {shape} {self.dtype} {self.layout}", *shown])

@@ -44,12 +44,14 @@ class Target:
     Attributes:
         smem_bytes: The most shared memory that one block can have.
         typical: The GPU that the cost model assumes when none is present.
+        timed_on: The compute capability of the GPU that will run the kernels, if there is one.
     """
 
     arch: str
     smem_bytes: int
     threads_per_sm: int
     typical: Hardware
+    timed_on: int | None = None
 
     @property
     def capability(self) -> int:

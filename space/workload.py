@@ -45,18 +45,20 @@ def size_counts(problem: Problem) -> tuple[tuple[Size, float], ...]:
 @lru_cache(maxsize=256)
 def traffic_bytes(problem: Problem) -> float:
     """Bytes that an average launch must move: each input read once, the output written once."""
-    elements = 0.0
+    dtype, total = DTYPES[problem.dtype], 0.0
     for (m, n, k), count in size_counts(problem):
         unread = k * (k - 1) / 2 if problem.kind == "trmm" else 0
-        elements += count * (m * k + k * n - unread + m * n * (2 if problem.beta else 1))
-    return elements * DTYPES[problem.dtype].size
+        outputs = m * n * (2 if problem.beta else 1)
+        total += count * ((m * k + k * n - unread) * dtype.size + outputs * dtype.output_size)
+    return total
 
 
+@lru_cache(maxsize=256)
 def alignments(problem: Problem) -> tuple[int, int, int]:
     """The widest access, in elements and of 16 bytes at most, to each factor and to the output."""
     left, right = problem.factor_layouts
-    widest = 16 // DTYPES[problem.dtype].size
-    found = [widest] * 3
+    dtype = DTYPES[problem.dtype]
+    found = [16 // dtype.size, 16 // dtype.size, 16 // dtype.output_size]
     for m, n, k in problem.sizes or ((problem.m, problem.n, problem.k),):
         rows = 1 if problem.has_experts else m  # an expert may start at any row
         extents = (k if left == "r" else rows, n if right == "r" else k, n)

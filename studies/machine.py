@@ -71,4 +71,5 @@ def find_machine(arch: str = "auto", require_gpu: bool = False) -> Machine:
             f"{target.arch} kernels without timing them, set CUDA_VISIBLE_DEVICES to nothing"
         )
     # A kernel must fit where it is timed as well as where it will run.
-    return Machine(replace(target, smem_bytes=min(target.smem_bytes, device.smem_bytes)), device)
+    smem_bytes = min(target.smem_bytes, device.smem_bytes)
+    return Machine(replace(target, smem_bytes=smem_bytes, timed_on=device.capability), device)

@@ -33,6 +33,8 @@ _PROBLEM = _columns(
     (_INT, "groups"),
     (_TEXT, "sizes side fill diag"),
     (_FLAG, "trans"),
+    (_TEXT, "scales"),
+    (_FLAG, "fast_accum"),
     (_TEXT, "arch family"),
 )
 _KERNEL = _columns(

@@ -30,6 +30,16 @@ def awkward_problems():
     yield Problem.grouped([(100, 264, 72), (0, 8, 8), (1, 8, 1032), (513, 136, 200)])
     yield Problem.grouped([(31, 17, 5), (64, 129, 257)], dtype="f32", layout="crc", beta=-1)
 
+    for scales, fast_accum in itertools.product(("row", "tensor"), (False, True)):
+        fp8 = {"dtype": "e4m3", "scales": scales, "fast_accum": fast_accum}
+        yield Problem.gemm(77, 272, 1104, bias=fast_accum, **fp8)
+        yield Problem.experts(900, 272, 528, 40, **fp8)
+    yield Problem.gemm(1, 333, 1096)
+    yield Problem.gemm(3000, 2568, 200, batch=2)  # many tiles for each block
+    yield Problem.experts(5000, 1288, 328, 70, beta=0.5)
+    yield Problem.trmm(2200, 2440, dtype="bf16")
+    yield Problem.trmm(2200, 2440, dtype="f64", side="right")
+
     rng = random.Random(0)
     triangles = itertools.product(("left", "right"), ("lower", "upper"), ("nonunit", "unit"))
     for (side, fill, diag), dtype in itertools.product(triangles, TYPES):

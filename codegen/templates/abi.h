@@ -26,12 +26,17 @@ typedef struct {
   const void *bias;                  // n elements, or null
   const int32_t *offsets;            // experts: each group's end row
   const tiletune_product *products;  // a list of sizes: one for each group
+  const float *scale_a, *scale_b;    // for a's rows and b's columns (of each expert), or null
+  int32_t scale_step;                // 1; or 0 for one scale a matrix
   void *workspace;                   // NAME_workspace bytes, not shared between streams
   int32_t options[8];                // the launch axes, in the family's order
 } tiletune_arguments;
 
-// What NAME_open learns about the current device.
+// The caller sets the first two members, and NAME_open the others, for the current device.
 typedef struct {
+  const void *image;  // a cubin, for a kernel that is not inside the library; NAME is then "image"
+  const char *name;   // of the kernel in that cubin
   int32_t sms;
   int32_t resident_blocks;  // on one multiprocessor
+  uint64_t state[16];       // the launcher's own
 } tiletune_kernel;

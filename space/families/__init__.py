@@ -8,12 +8,13 @@ from tiletune.errors import TiletuneError, require_choice
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space, enumerate_space
 from tiletune.space.families.cutlass2x import Cutlass2x
+from tiletune.space.families.wgmma import Wgmma
 from tiletune.space.family import Axes, Family
 from tiletune.space.problem import Problem
 from tiletune.space.target import Target
 
 # In order of preference: a problem goes to the first family that has a legal kernel for it.
-FAMILIES: dict[str, Family[Any]] = {family.name: family for family in (Cutlass2x(),)}
+FAMILIES: dict[str, Family[Any]] = {family.name: family for family in (Wgmma(), Cutlass2x())}
 
 
 def find_family(name: str) -> Family[Any]:
@@ -42,7 +43,7 @@ def legal_spaces(
         TiletuneError: No kernel is legal. The message names the rules that removed them.
     """
     spaces = []
-    for name in families or FAMILIES:
+    for name in families or _families_with(narrowed or {}):
         spaces.append(enumerate_space(find_family(name), problem, target, narrowed))
         if spaces[-1].kernels and not families:
             break
@@ -54,3 +55,9 @@ def legal_spaces(
             example = space.pruning.examples[rule]
             lines.append(f"  {space.family.name} {rule} removed {count:,}: {example}")
     raise TiletuneError("\n".join(lines))
+
+
+def _families_with(axes: Axes) -> list[str]:
+    """To ask for an operator class is to ask for a family that has them."""
+    names = {name: family.config_type.names("axis", "launch") for name, family in FAMILIES.items()}
+    return [name for name in FAMILIES if set(axes) <= set(names[name])]

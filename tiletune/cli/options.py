@@ -32,7 +32,9 @@ Groups = Annotated[int | None, _option("--groups", "N", "The number of experts (
 Batch = Annotated[int, _option("--batch", "N", "Products of the same size (gemm).")]
 Dtype = Annotated[
     str | None,
-    _option("--dtype", "TYPE", "f16, bf16, tf32, f32 or f64; default: bf16, and f32 for trmm."),
+    _option(
+        "--dtype", "TYPE", "f16, bf16, tf32, f32, f64 or e4m3; default: bf16, and f32 for trmm."
+    ),
 ]
 Layout = Annotated[
     str | None,
@@ -49,6 +51,11 @@ Side = Annotated[str | None, _option("--side", "SIDE", "left (default) or right 
 Fill = Annotated[str | None, _option("--fill", "FILL", "lower (default) or upper (trmm).")]
 Diag = Annotated[str | None, _option("--diag", "DIAG", "nonunit (default) or unit (trmm).")]
 Trans = Annotated[bool, _option("--trans", None, "Transpose the triangle (trmm).")]
+Scales = Annotated[
+    str | None,
+    _option("--scales", "KIND", "row (default: per token and channel) or tensor (e4m3)."),
+]
+FastAccum = Annotated[bool, _option("--fast-accum", None, "Allow sums of about 14 bits (e4m3).")]
 OpClass = Annotated[str | None, _option("--op-class", "CLASS", "CUTLASS's operator class.")]
 Families = Annotated[
     list[str] | None,

@@ -27,6 +27,8 @@ def run(
     fill: o.Fill = None,
     diag: o.Diag = None,
     trans: o.Trans = False,
+    scales: o.Scales = None,
+    fast_accum: o.FastAccum = False,
     op_class: o.OpClass = None,
     family: o.Families = None,
     trials: Annotated[
@@ -60,6 +62,8 @@ def run(
         fill=fill,
         diag=diag,
         trans=trans,
+        scales=scales,
+        fast_accum=fast_accum,
     )
     narrowed, time_s = o.narrowed_axes(op_class), _parse_duration(time)
 

@@ -26,6 +26,8 @@ def space(
     fill: o.Fill = None,
     diag: o.Diag = None,
     trans: o.Trans = False,
+    scales: o.Scales = None,
+    fast_accum: o.FastAccum = False,
     op_class: o.OpClass = None,
     family: o.Families = None,
     json: o.Json = False,
@@ -44,6 +46,8 @@ def space(
         fill=fill,
         diag=diag,
         trans=trans,
+        scales=scales,
+        fast_accum=fast_accum,
     )
     if arch == "auto":
         from tiletune.studies.machine import find_machine

@@ -5,12 +5,12 @@ from collections.abc import Hashable, Mapping
 from tiletune.space.config import Value
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.families.cutlass2x import cost
-from tiletune.space.families.cutlass2x.config import LAYOUT_NAMES, Cutlass2xConfig, arch_tag
+from tiletune.space.families.cutlass2x.config import Cutlass2xConfig, arch_tag
 from tiletune.space.families.cutlass2x.instructions import instructions
 from tiletune.space.families.cutlass2x.parsing import parse_keys
 from tiletune.space.families.cutlass2x.rules import RULES
 from tiletune.space.family import Axes, Family
-from tiletune.space.problem import Problem
+from tiletune.space.problem import LAYOUT_NAMES, Problem
 from tiletune.space.target import Hardware, Target
 from tiletune.space.workload import alignments
 
@@ -28,7 +28,7 @@ class Cutlass2x(Family[Cutlass2xConfig]):
             "problem": problem.kind,
             "dtype_a": dtype.storage,
             "dtype_b": dtype.storage,
-            "dtype_c": dtype.storage,
+            "dtype_c": dtype.output,
             "dtype_acc": dtype.accumulator,
             "math": "3xtf32" if problem.dtype == "f32" else "plain",
             "layout_a": LAYOUT_NAMES[problem.layout[0]],

@@ -9,8 +9,6 @@ from tiletune.space.dtypes import DTYPES
 from tiletune.space.problem import Size
 from tiletune.space.target import Target
 
-LAYOUT_NAMES = {"r": "row", "c": "col"}
-
 
 def arch_tag(target: Target) -> str:
     """The ArchTag for a target. Sm80's kernels are the ones that every later GPU runs."""

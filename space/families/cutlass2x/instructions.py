@@ -20,6 +20,6 @@ def instructions(dtype: str, capability: int) -> list[Size]:
     return [shape for name, shape, first in _INSTRUCTIONS if name == dtype and first <= capability]
 
 
-def first_capability(dtype: str) -> int:
-    """The oldest architecture whose tensor cores multiply `dtype`."""
-    return min(first for name, _, first in _INSTRUCTIONS if name == dtype)
+def first_capability(dtype: str) -> int | None:
+    """The oldest architecture on which this family multiplies `dtype`."""
+    return min((first for name, _, first in _INSTRUCTIONS if name == dtype), default=None)

@@ -7,7 +7,7 @@ from tiletune.space.dtypes import DTYPES
 from tiletune.space.families.cutlass2x.config import Cutlass2xConfig
 from tiletune.space.families.cutlass2x.instructions import instructions
 from tiletune.space.keys import Keys
-from tiletune.space.problem import KINDS, TRIANGLE_CHOICES
+from tiletune.space.problem import KINDS
 from tiletune.space.target import Target, find_target
 
 OP_CLASSES = ("tensorop", "simt", "wmma")
@@ -25,7 +25,7 @@ def parse_keys(given: Mapping[str, object]) -> tuple[Cutlass2xConfig, Target]:
     dtype = keys.choice("dtype", DTYPES, "f32" if trmm else "f16")
     a = DTYPES[keys.choice("dtype_a", DTYPES, dtype)]
     b = DTYPES[keys.choice("dtype_b", DTYPES, a.name)]
-    c = DTYPES[keys.choice("dtype_c", DTYPES, a.storage)]
+    c = DTYPES[keys.choice("dtype_c", DTYPES, a.output)]
     vector = {dtype.name: 1 if dtype.size == 8 else 16 // dtype.size for dtype in (a, b, c)}
 
     side = 64 if a.size == 8 else 128
@@ -42,10 +42,7 @@ def parse_keys(given: Mapping[str, object]) -> tuple[Cutlass2xConfig, Target]:
         "layout_a": keys.choice("layout_a", ["row", "col"], "row"),
         "layout_b": keys.choice("layout_b", ["row", "col"], "col"),
         "layout_c": keys.choice("layout_c", ["row", "col"], "row"),
-        **{
-            key: keys.choice(key, allowed, allowed[0]) if trmm else None
-            for key, allowed in TRIANGLE_CHOICES.items()
-        },
+        **keys.triangle(problem),
         "op_class": keys.choice("op_class", OP_CLASSES, "tensorop"),
         "arch_tag": tag.arch,
         **tile,

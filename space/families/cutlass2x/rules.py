@@ -29,7 +29,8 @@ def instruction_exists(config: Config, target: Target) -> str | None:
     """Tensor cores multiply a few types, in a few shapes (arch/mma_sm*.h)."""
     shapes = instructions(config.dtype_a, target.capability)
     if not shapes:
-        first = first_capability(config.dtype_a)
+        if (first := first_capability(config.dtype_a)) is None:
+            return f"has no kernel for {config.dtype_a}"
         return f"{config.dtype_a} on tensor cores needs sm{first} or later, not {target.arch}"
     if config.instruction not in shapes:
         return (
@@ -134,11 +135,9 @@ def doubles_are_not_sliced(config: Config, target: Target) -> str | None:
 
 @rule
 def doubles_need_two_warps(config: Config, target: Target) -> str | None:
-    """Asserted unless both operands are k-major (gemm/threadblock/default_mma_core_sm80.h)."""
-    if config.dtype_a != "f64":
-        return None
-    if config.warps == 1 and not all(operand.k_major for operand in config.operands):
-        return "f64 in these layouts needs 2 warps or more, and the tile has 1"
+    """The 64-bit iterators assert it (regular_tile_access_iterator_tensor_op_sm80.h)."""
+    if config.dtype_a == "f64" and config.warps == 1:
+        return "f64 needs 2 warps or more, and the tile has 1; use a smaller warp"
     return None
 
 

@@ -1,0 +1,97 @@
+"""What a tuned kernel is measured against, as launches on the bench's own buffers."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch_views import matrices, view
+
+from tiletune.runner.bench import Bench
+from tiletune.runner.verify import Launch
+
+LT_ANSWERS = 8
+
+
+def rivals(bench: Bench) -> dict[str, Launch]:
+    """By name. Each has run once, and can be captured."""
+    problem = bench.problem
+    if problem.kind == "trmm" and problem.dtype != "bf16":
+        return {name: launch for name, (launch, _) in bench.baselines.items()}
+    fp8 = {"out_dtype": torch.bfloat16, "use_fast_accum": problem.fast_accum}
+    if problem.has_experts and problem.scales:
+        found = {"torch._scaled_grouped_mm": partial(torch._scaled_grouped_mm, **fp8)}
+    elif problem.has_experts:
+        found = {"torch._grouped_mm": torch._grouped_mm}
+    elif problem.scales:
+        found = {"torch._scaled_mm": partial(torch._scaled_mm, **fp8)}
+    else:
+        found = {"torch.mm": lambda a, b, d: torch.mm(a, b, out=d)}
+    launches = {name: torch_launch(bench, function) for name, function in found.items()}
+    if problem.kind == "gemm" and not problem.scales:
+        launches["best cuBLASLt"] = _best_heuristic(bench)
+    return launches
+
+
+def inductor(bench: Bench) -> Launch:
+    """Inductor's own search over its Triton kernels, for a grouped problem."""
+    torch.compiler.reset()
+    options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
+    compiled = torch.compile(
+        lambda a, b, offsets: torch._grouped_mm(a, b, offsets), options=options, dynamic=False
+    )
+    return torch_launch(bench, compiled)
+
+
+def torch_launch(bench: Bench, function: Callable[..., Any]) -> Launch:
+    stream = torch.cuda.ExternalStream(bench.gpu.stream.handle)
+    tensors, cycle = cache(partial(_tensors, bench)), bench.operands.placement.cycle
+
+    def launch(turn: int) -> None:
+        with torch.cuda.stream(stream):
+            function(*tensors(turn % cycle))
+
+    # After this, PyTorch's allocator holds every block that a captured call will ask for.
+    for turn in range(cycle):
+        launch(turn)
+    bench.gpu.stream.synchronize()
+    return launch
+
+
+def _tensors(bench: Bench, turn: int) -> list[torch.Tensor]:
+    """The arguments of PyTorch's operator for the problem."""
+    problem, operands = bench.problem, bench.operands
+    call, (m, n, k) = operands.arguments(turn), (problem.m, problem.n, problem.k)
+    addresses, groups = {"a": call.product.a, "b": call.product.b}, problem.groups or 1
+    if name := operands.triangle:
+        addresses[name] = operands.address("dense", turn, operands.placement.wholes[0].a)
+    left, right = problem.factor_layouts
+    a = matrices(addresses["a"], (1, m, k), left, problem.dtype)[0]
+    b = matrices(addresses["b"], (groups, k, n), right, problem.dtype)
+    scales = []
+    if problem.scales:
+        scale_a = view(call.scale_a, m, torch.float32)
+        scale_b = view(call.scale_b, groups * n, torch.float32).view(groups, n)
+        scales = [scale_a if problem.has_experts else scale_a[:, None], scale_b]
+    if problem.has_experts:
+        return [a, b, *scales, view(call.offsets, groups, torch.int32)]
+    return [a, b[0], *(scales or [matrices(call.product.d, (1, m, n), "r", problem.dtype)[0]])]
+
+
+def _best_heuristic(bench: Bench) -> Launch:
+    """The fastest of cuBLASLt's heuristic answers, each of them timed."""
+    operands, (whole,) = bench.operands, bench.operands.placement.wholes
+    vectors = operands.vectors(whole, 0)
+    answers = bench.gpu.cublas.matmuls(
+        bench.problem, operands.product(whole, 0), vectors, LT_ANSWERS
+    )
+    launches = [partial(_matmul, bench, answer) for answer in answers]
+    for launch in launches:
+        launch(0)
+    medians = [sorted(samples)[1] for samples in bench.timer.interleave(launches, rounds=3)]
+    return launches[medians.index(min(medians))]
+
+
+def _matmul(bench: Bench, answer: Callable[..., None], turn: int) -> None:
+    (whole,) = bench.operands.placement.wholes
+    answer(bench.operands.product(whole, turn), bench.operands.vectors(whole, turn))

@@ -1,0 +1,89 @@
+// ---- Pipeline ----------------------------------------------------------------------------------
+
+// A position in the ring of stages. The producer and each consumer keep their own.
+struct Ring {
+  u32 stage = 0, parity = 0;
+
+  static DEVICE u32 barrier(u32 index) { return smem_base() + kBarriersAt + 8 * index; }
+  static DEVICE u32 turn(u32 consumer) { return barrier(2 * kStages + consumer); }
+  static DEVICE u32 partials() { return barrier(2 * kStages + 2); }
+
+  static DEVICE void init() {
+    // A multicast overwrites a stage in two blocks, so the consumers of both must free it.
+    constexpr u32 kReaders = 4 * (kPingPong ? 1 : kConsumers) * kSharers;
+#pragma unroll
+    for (u32 stage = 0; stage < kStages; ++stage) {
+      barrier_init(barrier(stage), 1), barrier_init(barrier(kStages + stage), kReaders);
+    }
+    if (kPingPong) barrier_init(turn(0), 4), barrier_init(turn(1), 4);
+    if (kSplitK > 1) barrier_init(partials(), 1);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  // Every thread calls this once, before it touches a barrier.
+  static DEVICE void await_init() {
+    if (kSharers > 1) {
+      cluster_arrive(), cluster_wait();
+    } else {
+      asm volatile("barrier.sync 0;" ::: "memory");
+    }
+    if (kSplitK > 1 && !kPartialsInStages) cluster_arrive();  // reduce_partials waits for it
+  }
+
+  DEVICE u32 full() const { return barrier(stage); }
+  DEVICE u32 empty() const { return barrier(kStages + stage); }
+  DEVICE u32 p() const { return smem_base() + stage * kStageBytes; }
+  DEVICE u32 q() const { return p() + TileP::kBytes; }
+
+  DEVICE void wait_full() const { barrier_wait(full(), parity); }
+  DEVICE void wait_empty() const { barrier_wait(empty(), parity ^ 1); }
+
+  // Called by each consumer warp once it has finished reading the stage.
+  DEVICE void release() const {
+    if (kSharers > 1) {
+      if (lane() < kSharers) barrier_arrive_in_block(empty(), lane());
+    } else if (lane() == 0) {
+      barrier_arrive(empty());
+    }
+  }
+
+  DEVICE void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+
+  DEVICE void skip(u32 steps) {
+    parity ^= (stage + steps) / kStages & 1;
+    stage = (stage + steps) % kStages;
+  }
+};
+
+// The producer warp: it runs ahead of the consumers, from one tile into the next.
+DEVICE void produce(const Params &params) {
+  // Weights that are read once should not push activations out of the L2.
+  u64 keep = cache_policy(false), weights = cache_policy(params.l2_hint);
+  Ring ring;
+  Tile tile;
+  Scheduler scheduler(params);
+  bool more = scheduler.next(tile);  // while a consumer sets up the barriers
+  Ring::await_init();
+  for (; more; more = scheduler.next(tile)) {
+    const TensorMap &map_q = params.q[kWidths > 1 ? tile.width / kWidthStep - 1 : 0];
+    u32 bytes = TileP::kBytes + kPartsQ * tile.width * kTileK * kSize;
+    int plane_p = kGrouped && !kExchange ? 0 : tile.plane;
+    int plane_q = kGrouped && kExchange ? 0 : tile.plane * kPartsQ;
+#pragma unroll 1
+    for (int step = 0; step < tile.steps; ++step, ring.advance()) {
+      ring.wait_empty();
+      __syncwarp();
+      if (!elected()) continue;
+      barrier_expect(ring.full(), bytes);
+      TileP::load(params.p, ring.p(), ring.full(), kTileP, tile.p, tile.k(step), plane_p,
+                  kExchange ? weights : keep);
+#pragma unroll
+      for (int part = 0; part < kPartsQ; ++part) {
+        TileQ::load(map_q, ring.q() + part * TileQ::kBytes, ring.full(), tile.width, tile.q,
+                    tile.k(step), plane_q + part, kExchange ? keep : weights);
+      }
+    }
+  }
+}

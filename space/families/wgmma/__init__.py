@@ -1,0 +1,99 @@
+"""The `wgmma` family: our own persistent, warp-specialised kernels for Hopper."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from tiletune.space.config import Value
+from tiletune.space.dtypes import DTYPES
+from tiletune.space.families.wgmma import cost
+from tiletune.space.families.wgmma.config import LINE_BYTES, WgmmaConfig
+from tiletune.space.families.wgmma.rules import RULES
+from tiletune.space.family import Axes, Family
+from tiletune.space.keys import Keys
+from tiletune.space.problem import KINDS, LAYOUT_NAMES, Problem
+from tiletune.space.target import Hardware, Target, find_target
+
+
+class Wgmma(Family[WgmmaConfig]):
+    config_type = WgmmaConfig
+    rules = RULES
+    template = "wgmma/file.cu.j2"
+    launcher = "wgmma/launcher.cu.j2"
+
+    def given(self, problem: Problem) -> dict[str, Value]:
+        left, right = problem.factor_layouts
+        return {
+            "problem": problem.kind,
+            "dtype": problem.dtype,
+            "layout_a": LAYOUT_NAMES[left],
+            "layout_b": LAYOUT_NAMES[right],
+            "side": problem.side,
+            "fill": problem.fill,
+            "diag": problem.diag,
+            "has_bias": problem.bias,
+            "has_source": problem.beta != 0,
+            "has_scales": problem.scales is not None,
+            "fast_accum": problem.fast_accum,
+        }
+
+    def axes(self, problem: Problem, target: Target) -> Axes:
+        line = LINE_BYTES // DTYPES[problem.dtype].size
+        gemm, grouped = problem.kind == "gemm", problem.kind == "grouped"
+        return {
+            "exchange": (False, True),
+            "pingpong": (False, True),
+            "consumers": (1, 2, 3),
+            "tile_m": (64, 128, 192, 256),
+            "tile_n": tuple(range(8, 257, 8)),
+            "tile_k": (line, 2 * line),
+            "cluster_m": (1, 2),
+            "cluster_n": (1, 2),
+            "width_step": (0, 16, 32) if grouped else (0,),
+            "staged_store": (False, True),
+            "split_k": (1, 2, 3, 4) if gemm else (1,),
+            "stages": (0, 4),
+            "raster": (8, 2, 4, 16, 32),
+            "l2_hint": (0, 1),
+            # A kernel that overlaps its own next copy flatters itself, so it is timed without.
+            "dependent_launch": (0,),
+        }
+
+    def predict_us(self, config: WgmmaConfig, problem: Problem, hardware: Hardware) -> float:
+        return cost.predict_us(config, problem, hardware)
+
+    def guess_launch(
+        self, config: WgmmaConfig, problem: Problem, hardware: Hardware
+    ) -> dict[str, Value]:
+        return cost.guess_launch(config, problem)
+
+    def niche(self, config: WgmmaConfig) -> Hashable:
+        return config.exchange, config.tile_m, config.split_k, config.pingpong
+
+    def parse(self, keys: Mapping[str, object]) -> tuple[WgmmaConfig, Target]:
+        read = Keys(keys)
+        target = find_target(read.text("arch", "sm90"))
+        problem = read.choice("problem", KINDS, "gemm")
+        dtype = DTYPES[read.choice("dtype", DTYPES, "bf16")]
+        triangle = read.triangle(problem)
+        tile = read.shape("tile", (128, 128, LINE_BYTES // dtype.size))
+        values: dict[str, Any] = {
+            "problem": problem,
+            "dtype": dtype.name,
+            "layout_a": read.choice("layout_a", LAYOUT_NAMES.values(), "row"),
+            "layout_b": read.choice("layout_b", LAYOUT_NAMES.values(), "col"),
+            **triangle,
+            **tile,
+            **{key: read.flag(key) for key in ("has_bias", "has_source", "fast_accum", "pingpong")},
+            "has_scales": read.flag("has_scales", dtype.size == 1),
+            "exchange": read.flag("exchange", triangle["side"] == "right"),
+            "staged_store": read.flag("staged_store"),
+            "consumers": read.number("consumers", 1 if tile["tile_m"] == 64 else 2),
+            "raster": read.number("raster", 8),
+            **{key: read.number(key, 1) for key in ("cluster_m", "cluster_n", "split_k")},
+            **{
+                key: read.number(key, 0, least=0)
+                for key in ("stages", "width_step", "l2_hint", "dependent_launch")
+            },
+        }
+        read.refuse_unread()
+        return WgmmaConfig(**values), target

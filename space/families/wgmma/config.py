@@ -1,0 +1,204 @@
+"""The choices in a `wgmma` kernel, and what follows from them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tiletune.space.config import Config, axis, launch_axis
+from tiletune.space.dtypes import DTYPES
+from tiletune.space.target import TARGETS
+
+LINE_BYTES = 128  # of TMA's widest swizzle
+BARRIER_BYTES = 384
+MOST_STAGES = 20
+STORE_BUFFER_BYTES = 64 * LINE_BYTES
+SEPARATE_PARTIALS_BYTES = 24 * 1024  # up to this, split-K's sums get memory of their own
+
+# For 1, 2 and 3 consumers: the registers of a thread beside a lone producer warp, and what
+# setmaxnreg gives the producer and a consumer when the producer is a whole warpgroup.
+_EVEN_REGISTERS = {1: 255, 2: 168, 3: 128}
+_SPLIT_REGISTERS = {2: (40, 232), 3: (32, 160)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WgmmaConfig(Config):
+    """m and n are the instruction's sides, which are D's columns and rows under `exchange`.
+
+    The layouts are those of the left and the right factor. docs/space.md explains the axes.
+    """
+
+    family = "wgmma"
+
+    dtype: str
+    layout_a: str
+    layout_b: str
+    side: str | None
+    fill: str | None
+    diag: str | None
+    has_bias: bool
+    has_source: bool
+    has_scales: bool
+    fast_accum: bool
+
+    exchange: bool = axis()
+    tile_m: int = axis()
+    tile_n: int = axis()
+    tile_k: int = axis()
+    consumers: int = axis()
+    pingpong: bool = axis()
+    stages: int = axis()
+    cluster_m: int = axis()
+    cluster_n: int = axis()
+    split_k: int = axis()
+    width_step: int = axis()
+    staged_store: bool = axis()
+
+    raster: int = launch_axis()
+    l2_hint: int = launch_axis()
+    dependent_launch: int = launch_axis()
+
+    @property
+    def label(self) -> str:
+        notes = {
+            "exchange": self.exchange,
+            "pingpong": self.pingpong,
+            f"cluster{self.cluster_m}x{self.cluster_n}": self.sharers > 1,
+            f"split{self.split_k}": self.split_k > 1,
+            f"step{self.width_step}": self.width_step,
+            "staged": self.staged_store,
+        }
+        tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k}"
+        shown = [note for note, applies in notes.items() if applies]
+        return "_".join([self.dtype, tile, f"c{self.consumers}", f"s{self.stage_count}", *shown])
+
+    @property
+    def size(self) -> int:
+        return DTYPES[self.dtype].size
+
+    @property
+    def output(self) -> str:
+        return DTYPES[self.dtype].output
+
+    @property
+    def line(self) -> int:
+        """The elements in a line of shared memory."""
+        return LINE_BYTES // self.size
+
+    @property
+    def k_major(self) -> tuple[bool, bool]:
+        """Whether k is contiguous in the operand on the m side, and in that on the n side."""
+        a, b = self.layout_a == "row", self.layout_b == "col"
+        return (b, a) if self.exchange else (a, b)
+
+    @property
+    def keeps_low_k(self) -> bool:
+        """Whether a row of the triangle, seen as [tile side, k], has its values at low k."""
+        return (self.side == "left") == (self.fill == "lower")
+
+    @property
+    def output_tile(self) -> tuple[int, int]:
+        """The rows and columns of D that a cluster computes."""
+        m, n = self.tile_m * self.cluster_m, self.tile_n * self.cluster_n
+        return (n, m) if self.exchange else (m, n)
+
+    @property
+    def sharers(self) -> int:
+        """The blocks that share an operand by multicast."""
+        return self.cluster_m * self.cluster_n
+
+    @property
+    def blocks(self) -> int:
+        """The blocks of 64 rows that one consumer multiplies."""
+        return max(1, self.tile_m // (64 if self.pingpong else 64 * self.consumers))
+
+    @property
+    def widths(self) -> range:
+        """The instruction widths that a tile can choose from at run time."""
+        step = self.width_step or self.tile_n
+        return range(step, self.tile_n + 1, step)
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each step's sum is added to the total outside the tensor cores."""
+        return self.dtype == "f32" or (self.size == 1 and not self.fast_accum)
+
+    @property
+    def parts_n(self) -> int:
+        """The tiles of the n side's operand in a stage: 3xTF32 has a big and a small one."""
+        return 2 if self.dtype == "f32" else 1
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile_m + self.parts_n * self.tile_n) * self.tile_k * self.size
+
+    @property
+    def partials_bytes(self) -> int:
+        """What a block receives from the others under split-K."""
+        owned_octets = -(-self.tile_n // (8 * self.split_k))
+        return (self.split_k - 1) * owned_octets * 8 * self.tile_m * 4
+
+    @property
+    def partials_in_stages(self) -> bool:
+        return self.partials_bytes > SEPARATE_PARTIALS_BYTES
+
+    @property
+    def scratch_bytes(self) -> int:
+        if self.staged_store:
+            return 2 * self.consumers * STORE_BUFFER_BYTES
+        return 0 if self.partials_in_stages else self.partials_bytes
+
+    @cached_property
+    def stage_count(self) -> int:
+        """`stages`, or as many as fit when that is 0."""
+        room = TARGETS["sm90"].smem_bytes - self.scratch_bytes - BARRIER_BYTES
+        return self.stages or max(2, min(MOST_STAGES, room // self.stage_bytes))
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.stage_count * self.stage_bytes + self.scratch_bytes + BARRIER_BYTES
+
+    @cached_property
+    def registers(self) -> int:
+        """An estimate of what a consumer thread needs."""
+        block = self.tile_n // 2 * (2 if self.dtype == "f64" else 1)
+        factors = (self.has_scales + self.has_bias) * (self.tile_n // 32 + 2 * self.blocks)
+        fragments = {"f32": self.tile_k + 12, "f64": 24 + 8 * self.blocks}.get(self.dtype, 0)
+        scheduler = 36 if self.problem == "grouped" else 28
+        return block * (self.blocks + self.promotes) + factors + fragments + scheduler
+
+    @property
+    def register_split(self) -> tuple[int, int] | None:
+        """The producer's and a consumer's registers, if an even share is too little."""
+        enough = self.registers + 8 <= _EVEN_REGISTERS[self.consumers]
+        return None if enough else _SPLIT_REGISTERS.get(self.consumers)
+
+    @property
+    def register_limit(self) -> int:
+        return _SPLIT_REGISTERS.get(self.consumers, (0, 255))[1]
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.consumers + (128 if self.register_split else 32)
+
+    @property
+    def instruction_suffix(self) -> str:
+        operand = "tf32" if self.dtype == "f32" else self.dtype
+        return f"k{32 // self.size}.f32.{operand}.{operand}"
+
+    @property
+    def transpose_operands(self) -> str:
+        """wgmma's last two operands, which only its 16-bit forms have."""
+        return "".join(f", {int(not major)}" for major in self.k_major) if self.size == 2 else ""
+
+    @property
+    def parts(self) -> list[str]:
+        """The files that the kernel is made of, in order."""
+        loop = self.dtype if self.dtype in ("f32", "f64") else "shared"
+        return [
+            *("barriers.cuh", "tma.cuh", "scheduler.cuh", "pipeline.cuh", "seat.cuh"),
+            "triangle.cuh",
+            *([] if self.dtype == "f64" else ["wgmma.cuh"]),
+            f"mainloop_{loop}.cuh",
+            *(["split_k.cuh"] if self.split_k > 1 else []),
+            "finish.cuh",
+            "store_staged.cuh" if self.staged_store else "store_direct.cuh",
+        ]

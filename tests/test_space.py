@@ -1,0 +1,127 @@
+"""The contract of every family on a CPU, and the enumeration that they share."""
+
+import itertools
+import json
+import math
+
+import pytest
+from samples import awkward_problems, sample_configs
+
+from tiletune import Problem, TiletuneError
+from tiletune.codegen.render import render
+from tiletune.space.enumeration import enumerate_space
+from tiletune.space.families import FAMILIES, config_from_key, legal_spaces, parse_config
+from tiletune.space.ranking import rank
+from tiletune.space.rules import broken_rules
+from tiletune.space.target import TARGETS, find_target
+
+SM80, SM90 = TARGETS["sm80"], TARGETS["sm90"]
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_sampled_rows_are_legal_named_costed_and_rendered(family):
+    sampled = 0
+    for problem in list(awkward_problems())[::3]:
+        for config in sample_configs(family, problem, SM90, 3):
+            sampled += 1
+            assert not broken_rules(family.rules, config, SM90, problem.row_major)
+            assert config_from_key(config.key) == config
+            assert parse_config(json.loads(config.key))[0] == config
+            assert 0 < family.predict_us(config, problem.row_major, SM90.typical) < math.inf
+            assert config.kernel_name.isidentifier()
+            assert config.kernel_name in render(family, [config])
+    assert sampled > 30
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_launch_axes_never_change_the_source(family):
+    space = enumerate_space(family, Problem.gemm(4096, 4096, 4096), SM90)
+    launches = space.launches(space.kernels[len(space.kernels) // 2])
+    assert len({config.key for config in launches}) > 3
+    assert len({render(family, [config]) for config in launches}) == 1
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_pruning_finds_what_trying_every_row_finds(family):
+    problem = Problem.gemm(100, 264, 520)
+    narrowed = {"tile_m": (64, 128), "tile_n": (16, 128), "stages": (2, 4), "warp_k": (32,)}
+    space = enumerate_space(family, problem, SM90, narrowed)
+    launch = family.config_type.names("launch")
+    axes = {name: values[:1] if name in launch else values for name, values in space.axes.items()}
+    every = [
+        family.config_type(**family.given(problem), **dict(zip(axes, row, strict=True)))
+        for row in itertools.product(*axes.values())
+    ]
+    legal = [config for config in every if not broken_rules(family.rules, config, SM90, problem)]
+    assert 0 < len(legal) < len(every) == space.total
+    assert set(space.kernels) == set(legal)
+
+
+def test_bf16_on_sm80_has_thousands_of_kernels():
+    for problem in (Problem.gemm(16, 4096, 4096), Problem.experts(128, 1536, 2048, 128)):
+        (space,) = legal_spaces(problem, SM80)
+        assert space.family.name == "cutlass2x"
+        assert len(space.kernels) > 2000
+        assert {config.exchange for config in space.kernels} == {False, True}
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm86", "sm90", "sm120"])
+def test_every_awkward_problem_has_a_kernel(arch):
+    for problem in list(awkward_problems())[::4]:
+        if arch == "sm90" or not (problem.scales or (problem.side and "16" in problem.dtype)):
+            assert legal_spaces(problem, TARGETS[arch])[0].kernels
+
+
+def test_what_wgmma_cannot_serve_goes_to_cutlass():
+    def family(problem):
+        return legal_spaces(problem, SM90)[0].family.name
+
+    assert family(Problem.gemm(3, 333, 1096)) == "wgmma"
+    assert family(Problem.gemm(3, 333, 1095)) == "cutlass2x"
+    assert family(Problem.gemm(64, 64, 64, dtype="tf32")) == "cutlass2x"
+    assert family(Problem.grouped([(8, 8, 8), (16, 16, 16)])) == "cutlass2x"
+
+
+def test_an_empty_space_names_the_rules_that_emptied_it():
+    with pytest.raises(TiletuneError, match=r"instruction_exists removed [\d,]+: .*needs sm80"):
+        legal_spaces(Problem.gemm(64, 64, 64), TARGETS["sm75"])
+
+
+@pytest.mark.parametrize("target", [SM80, SM90], ids=["sm80", "sm90"])
+def test_the_cost_model_fits_tiles_to_the_problem(target):
+    def favourite(m):
+        spaces = legal_spaces(Problem.gemm(m, 8192, 4096), target)
+        return rank(spaces, target.typical)[0].config.output_tile
+
+    assert favourite(8)[0] <= 32
+    assert math.prod(favourite(8192)) >= 128 * 128
+
+
+@pytest.mark.parametrize("name", ["sm90", "sm_90", "Sm90", "sm90a", "SM_90A"])
+def test_architectures_are_found_by_their_usual_spellings(name):
+    assert find_target(name) is SM90
+
+
+def test_cutlass_rules_agree_with_known_outcomes(shared):
+    """On the rows that this family's tensor-core rules speak about."""
+    family, judged, disagreements = FAMILIES["cutlass2x"], 0, []
+    notes = {"expect", "evidence", "origin", "source", "failed_in", "smem_bytes", "m", "n", "k"}
+    for line in (shared / "validity/configs.jsonl").read_text().splitlines():
+        row = json.loads(line)
+        if (row["api"], row["op_class"]) != ("2x", "tensorop") or row["arch"] not in (
+            "sm75",
+            "sm80",
+        ):
+            continue
+        if not {row["dtype_a"], row["dtype_c"]} <= {"f16", "bf16", "tf32", "f32", "f64"}:
+            continue
+        config, target = parse_config({key: row[key] for key in row.keys() - notes})
+        legal = not broken_rules(family.rules, config, target)
+        judged += 1
+        assert not (legal and row["expect"] == "reject"), row
+        if legal:
+            assert config.smem_bytes == row.get("smem_bytes", config.smem_bytes), row
+        elif row["expect"] == "accept":
+            disagreements.append(row)
+    assert judged > 500
+    assert len(disagreements) < 0.01 * judged
