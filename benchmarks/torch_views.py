@@ -15,6 +15,7 @@ TORCH_TYPES = {
     "f32": torch.float32,
     "f64": torch.float64,
     "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
 }
 
 

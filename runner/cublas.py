@@ -21,7 +21,7 @@ from tiletune.space.problem import Problem
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper, and PyTorch gives it
 
 # From library_types.h, cublas_api.h and cublasLt.h.
-_DATA_TYPES = {"f32": 0, "tf32": 0, "f64": 1, "f16": 2, "bf16": 14, "e4m3": 28}
+_DATA_TYPES = {"f32": 0, "tf32": 0, "f64": 1, "f16": 2, "bf16": 14, "e4m3": 28, "e5m2": 29}
 _COMPUTE_32F, _COMPUTE_TYPES = 68, {"f64": 70, "tf32": 77}
 _DEFAULT_ALGORITHM = -1
 _TRANS_A, _TRANS_B, _EPILOGUE, _EPILOGUE_BIAS = 3, 4, 7, 4

@@ -5,14 +5,18 @@
 typedef long long i64;
 typedef unsigned long long u64;
 
-enum Type { kF16, kBF16, kF32, kF64, kE4M3 };
+enum Type { kF16, kBF16, kF32, kF64, kE4M3, kE5M2 };
+
+// An fp8 number's bits, shifted into an f32, are its value over a power of two.
+__device__ int fp8_shift(int type) { return type == kE4M3 ? 20 : 21; }
+__device__ float fp8_scale(int type) { return type == kE4M3 ? 0x1p120f : 0x1p112f; }
 
 __device__ double load(const void *data, i64 index, int type) {
   if (type == kF64) return static_cast<const double *>(data)[index];
   if (type == kF32) return static_cast<const float *>(data)[index];
-  if (type == kE4M3) {  // its bits, placed in an f32, are the value times 2^-120
+  if (type >= kE4M3) {
     unsigned byte = static_cast<const unsigned char *>(data)[index];
-    return __uint_as_float((byte & 0x80) << 24 | (byte & 0x7F) << 20) * 0x1p120f;
+    return __uint_as_float((byte & 0x80) << 24 | (byte & 0x7F) << fp8_shift(type)) * fp8_scale(type);
   }
   unsigned short bits = static_cast<const unsigned short *>(data)[index];
   float value = __uint_as_float(unsigned(bits) << 16);
@@ -25,9 +29,9 @@ __device__ void store(void *data, i64 index, int type, double value) {
     static_cast<double *>(data)[index] = value;
   } else if (type == kF32) {
     static_cast<float *>(data)[index] = float(value);
-  } else if (type == kE4M3) {
-    unsigned bits = __float_as_uint(float(value) * 0x1p-120f) + 0x80000;
-    static_cast<unsigned char *>(data)[index] = (bits >> 24 & 0x80) | (bits >> 20 & 0x7F);
+  } else if (type >= kE4M3) {
+    unsigned bits = __float_as_uint(float(value) / fp8_scale(type)) + (1 << (fp8_shift(type) - 1));
+    static_cast<unsigned char *>(data)[index] = (bits >> 24 & 0x80) | (bits >> fp8_shift(type) & 0x7F);
   } else {
     unsigned short bits = (__float_as_uint(float(value)) + 0x8000) >> 16;
     if (type == kF16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(float(value)));

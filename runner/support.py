@@ -11,7 +11,7 @@ from tiletune.runner.device import Device
 from tiletune.runner.driver import Stream, call
 
 POISON = 0xFF
-TYPE_CODES = {"f16": 0, "bf16": 1, "f32": 2, "f64": 3, "e4m3": 4}
+TYPE_CODES = {"f16": 0, "bf16": 1, "f32": 2, "f64": 3, "e4m3": 4, "e5m2": 5}
 PART_CODES = {None: 0, "lower": 1, "upper": 2}
 REFERENCE_TILE = 64
 THREADS = 256

@@ -44,7 +44,7 @@ class Problem:
     apply to it as keywords. An impossible problem raises `TiletuneError`.
 
     Attributes:
-        dtype: The element type of every operand; but with e4m3, C, D and the bias are bf16.
+        dtype: The element type of every operand; but with fp8, C, D and the bias are bf16.
         layout: `r` (row-major) or `c` for A, then for B; `rc` is a Linear layer. A third letter
             `c` makes C and D column-major.
         batch: Independent products of the same size (gemm).
@@ -52,9 +52,9 @@ class Problem:
         groups: The number of experts, or of `sizes` (grouped).
         sizes: The (m, n, k) of each group. Then m is their sum, and n and k the largest.
         side, fill, diag, trans: As in BLAS (trmm). A is the triangular matrix on either side.
-        scales: How e4m3's product is scaled, by f32 factors: `tensor` has one for A and one for
+        scales: How an fp8 product is scaled, by f32 factors: `tensor` has one for A and one for
             B (for each expert); `row`, the default, has one for each row of A and column of B.
-        fast_accum: Whether e4m3's sums may stay in the tensor cores, which keep about 14 bits.
+        fast_accum: Whether fp8 sums may stay in the tensor cores, which keep about 14 bits.
         name: A label for tables. It takes no part in comparisons.
     """
 
@@ -156,7 +156,9 @@ class Problem:
                     f"{key} applies to {' and '.join(kinds)}, not to {self.kind}; leave it out"
                 )
         if DTYPES[self.dtype].size > 1 and (self.scales or self.fast_accum):
-            raise TiletuneError(f"scales and fast_accum apply to e4m3, not to {self.dtype}")
+            raise TiletuneError(
+                f"scales and fast_accum apply to e4m3 and e5m2, not to {self.dtype}"
+            )
         if self.scales and (self.batch > 1 or self.sizes or self.kind == "trmm"):
             raise TiletuneError(f"{self.dtype} is for a single gemm or for experts; use bf16")
         if len(self.layout) == 3 and (self.bias or self.has_experts):

@@ -34,6 +34,7 @@ def awkward_problems():
         fp8 = {"dtype": "e4m3", "scales": scales, "fast_accum": fast_accum}
         yield Problem.gemm(77, 272, 1104, bias=fast_accum, **fp8)
         yield Problem.experts(900, 272, 528, 40, **fp8)
+    yield Problem.gemm(77, 272, 1104, dtype="e5m2")
     yield Problem.gemm(1, 333, 1096)
     yield Problem.gemm(3000, 2568, 200, batch=2)  # many tiles for each block
     yield Problem.experts(5000, 1288, 328, 70, beta=0.5)

@@ -100,7 +100,9 @@ def test_a_damaged_journal_is_refused_and_left_as_it_is(tmp_path):
 
 def test_a_small_space_is_exhausted(tmp_path):
     one = NARROWED | {"tile_m": (64,), "tile_n": (64,), "warp_m": (32,), "warp_n": (32,)}
-    evaluator = run_synthetic(tmp_path, [EXPERTS], trials=1000, narrowed=one | {"warp_k": (32,), "instruction_k": (16,)})
+    evaluator = run_synthetic(
+        tmp_path, [EXPERTS], trials=1000, narrowed=one | {"warp_k": (32,), "instruction_k": (16,)}
+    )
     assert len(evaluator.evaluated) == 2 * 2 * 3  # stages, exchange, grid_waves
 
 

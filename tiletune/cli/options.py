@@ -33,7 +33,9 @@ Batch = Annotated[int, _option("--batch", "N", "Products of the same size (gemm)
 Dtype = Annotated[
     str | None,
     _option(
-        "--dtype", "TYPE", "f16, bf16, tf32, f32, f64 or e4m3; default: bf16, and f32 for trmm."
+        "--dtype",
+        "TYPE",
+        "f16, bf16, tf32, f32, f64, e4m3 or e5m2; default: bf16, and f32 for trmm.",
     ),
 ]
 Layout = Annotated[
@@ -53,9 +55,9 @@ Diag = Annotated[str | None, _option("--diag", "DIAG", "nonunit (default) or uni
 Trans = Annotated[bool, _option("--trans", None, "Transpose the triangle (trmm).")]
 Scales = Annotated[
     str | None,
-    _option("--scales", "KIND", "row (default: per token and channel) or tensor (e4m3)."),
+    _option("--scales", "KIND", "row (default: per token and channel) or tensor (fp8)."),
 ]
-FastAccum = Annotated[bool, _option("--fast-accum", None, "Allow sums of about 14 bits (e4m3).")]
+FastAccum = Annotated[bool, _option("--fast-accum", None, "Allow sums of about 14 bits (fp8).")]
 OpClass = Annotated[str | None, _option("--op-class", "CLASS", "CUTLASS's operator class.")]
 Families = Annotated[
     list[str] | None,

@@ -25,8 +25,8 @@ def needs_hopper(config: Config, target: Target) -> str | None:
 def type_is_served(config: Config, target: Target) -> str | None:
     """wgmma truncates to tf32, which doubles the error; only 3xTF32 rounds beforehand."""
     served = {
-        "gemm": ("f16", "bf16", "e4m3", "f32", "f64"),
-        "grouped": ("f16", "bf16", "e4m3"),
+        "gemm": ("f16", "bf16", "e4m3", "e5m2", "f32", "f64"),
+        "grouped": ("f16", "bf16", "e4m3", "e5m2"),
         "trmm": ("f16", "bf16", "f32", "f64"),
     }[config.problem]
     if config.dtype not in served:

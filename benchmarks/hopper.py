@@ -1,0 +1,125 @@
+"""The `wgmma` family against the vendor's kernels: tune each suite, then time the winners afresh.
+
+python benchmarks/hopper.py [SUITE...] [--inductor] [--out DIR]
+
+Prints Markdown, and leaves the figures in DIR/hopper.json for `chart.py`.
+"""
+
+import argparse
+import json
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import bench_for, open_kernels
+from rivals import inductor, rivals
+from suites import SUITES
+from torch_views import view
+
+import tiletune
+from tiletune import Problem
+from tiletune.runner.bench import Bench
+from tiletune.runner.verify import Launch
+from tiletune.space.config import Config
+from tiletune.space.families import config_from_key
+from tiletune.space.workload import traffic_bytes
+
+# What an H100 SXM reaches: a plain copy, and cuBLAS on 8192^3. f32 is three tf32 products at half
+# the bf16 rate, and f64 is the nominal peak.
+BYTES_PER_US = 3.0e6
+TFLOPS = {"bf16": 798, "e4m3": 1495, "f32": 133, "f64": 67}
+REPEATS = 100
+
+Figures = dict[str, Any]
+
+
+def floor_us(problem: Problem) -> float:
+    return max(problem.flops / TFLOPS[problem.dtype] / 1e6, traffic_bytes(problem) / BYTES_PER_US)
+
+
+def repeats_exactly(bench: Bench, launch: Launch) -> bool:
+    buffer = bench.operands.buffers["d"]
+    with torch.cuda.stream(torch.cuda.ExternalStream(bench.gpu.stream.handle)):
+        output = view(buffer.start, buffer.length * buffer.size // 8, torch.int64)
+        launch(0)
+        first, differs = output.clone(), torch.zeros((), dtype=torch.bool, device="cuda")
+        for _ in range(REPEATS):
+            launch(0)
+            differs |= (output != first).any()
+        return not differs.item()
+
+
+def measure(problem: Problem, winner: Config, with_inductor: bool) -> Figures:
+    kernel, overlapping = open_kernels([winner, winner.changed({"dependent_launch": 1})])
+    with bench_for(problem) as bench:
+        ours = bench.bind(kernel)
+        checked = bench.verify(ours)
+        assert checked.ok, checked
+        others = rivals(bench) | {"dependent launch": bench.bind(overlapping)}
+        if with_inductor and problem.groups == 128 and problem.m <= 8192 and not problem.scales:
+            others["Inductor"] = inductor(bench)
+        times = map(statistics.median, bench.timer.interleave([ours, *others.values()], rounds=9))
+        time_us, other_us = next(times), dict(zip(others, times, strict=True))
+        return {
+            "problem": " ".join(str(problem).replace(",", "").split()[1:2])
+            + (f" / {problem.groups}" if problem.groups else ""),
+            "winner": winner.label,
+            "time_us": time_us,
+            "floor_share": floor_us(problem) / time_us,
+            "dependent_gain": time_us / other_us.pop("dependent launch"),
+            "speedups": {name: us / time_us for name, us in other_us.items()},
+            "error": checked.error,
+            "vendor_error": min((r.error or 0 for _, r in bench.baselines.values()), default=None),
+            "repeats_exactly": repeats_exactly(bench, ours),
+        }
+
+
+def report(suite: str, rows: list[Figures]) -> None:
+    speedups = defaultdict(list)
+    for row in rows:
+        for name, speedup in row["speedups"].items():
+            speedups[name].append(speedup)
+    print(f"\n### {suite}\n")
+    print("| Problem | Winner | us | Of floor |", " | ".join(speedups), "|")
+    print("|---" * (4 + len(speedups)) + "|")
+    for row in rows:
+        cells = [f"{row['speedups'][n]:.2f}" if n in row["speedups"] else "" for n in speedups]
+        label = row["winner"].partition("_")[2].replace("_", " ")
+        shown = [row["problem"], label, f"{row['time_us']:.1f}", f"{row['floor_share']:.2f}"]
+        print("|", " | ".join(shown + cells), "|")
+    print()
+    for name, values in speedups.items():
+        print(f"- {name}: mean {statistics.geometric_mean(values):.3f}, lowest {min(values):.3f}")
+    gain = statistics.geometric_mean(row["dependent_gain"] for row in rows)
+    exact = sum(row["repeats_exactly"] for row in rows)
+    print(f"- dependent launch adds {gain:.3f}; {exact} of {len(rows)} repeat bit for bit")
+    if ratios := [row["error"] / row["vendor_error"] for row in rows if row["vendor_error"]]:
+        print(f"- error at most {max(ratios):.2f} times cuBLAS's", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("--inductor", action="store_true", help="also run Inductor's autotuner")
+    parser.add_argument("--out", type=Path, default=Path("tune-out/benchmark-hopper"))
+    options = parser.parse_args()
+
+    figures = {}
+    for suite in options.suites or SUITES:
+        problems = SUITES[suite]
+        result = tiletune.tune(
+            problems, arch="sm90", family="wgmma", out=options.out / suite, require_gpu=True
+        )
+        winners = map(config_from_key, result.best["config"])
+        figures[suite] = [
+            measure(problem, winner, options.inductor)
+            for problem, winner in zip(problems, winners, strict=True)
+        ]
+        report(suite, figures[suite])
+        (options.out / "hopper.json").write_text(json.dumps(figures, indent=1))
+
+
+if __name__ == "__main__":
+    main()
