@@ -11,14 +11,15 @@ from tiletune.runner.device import Device
 from tiletune.runner.driver import CaptureError, CudaError, Memory
 from tiletune.runner.launch import Kernel, LaunchError
 from tiletune.runner.operands import Operands
-from tiletune.runner.result import Comparison, Result, Status
+from tiletune.runner.result import Comparison, Result, Standing, Status
 from tiletune.runner.support import POISON, Support
-from tiletune.runner.timing import Timer
+from tiletune.runner.timing import Batch, Timer
 from tiletune.runner.tolerance import rounding_error, tolerance
 from tiletune.runner.verify import Launch, Verifier
 from tiletune.space.problem import Problem
 
 WORKSPACE_GUARD_BYTES = 4096
+HOPELESS = 1.15  # times the best so far; such a candidate gets one sample
 VENDOR_SLACK = 16  # a routine with this many times the error of rounding does another job
 
 
@@ -40,6 +41,7 @@ class Bench:
         self.problem = problem = problem.row_major
         self._memory, self._workspaces = Memory(), Memory()
         self._guards: list[int] = []
+        self._anchor: tuple[Kernel, Batch] | None = None
         try:
             self.operands = Operands(problem, gpu.support, self._memory)
             self.verifier = Verifier(self.operands, gpu.support, self._memory)
@@ -51,12 +53,12 @@ class Bench:
         errors = [result.error or 0.0 for _, result in self.baselines.values()]
         self.tolerance = tolerance(problem, max(errors, default=0.0))
 
-    def bind(self, kernel: Kernel) -> Launch:
-        """Give a kernel a poisoned, guarded workspace, which lasts until the next trial."""
+    def bind(self, kernel: Kernel, memory: Memory | None = None) -> Launch:
+        """Give a kernel a poisoned, guarded workspace; by default, until the next trial."""
         arguments = cache(self.operands.arguments)
         cycle, stream = self.operands.placement.cycle, self.gpu.stream
         size_bytes = kernel.workspace_bytes(arguments(0))
-        workspace = self._workspaces.allocate(size_bytes + WORKSPACE_GUARD_BYTES)
+        workspace = (memory or self._workspaces).allocate(size_bytes + WORKSPACE_GUARD_BYTES)
         stream.set_bytes(workspace, POISON, size_bytes + WORKSPACE_GUARD_BYTES)
         self._guards.append(workspace + size_bytes)
 
@@ -78,12 +80,21 @@ class Bench:
             return Result(Status.OUT_OF_BOUNDS, "wrote past the end of its workspace")
         return result
 
-    def trial(self, kernel: Kernel, best_us: float | None = None) -> Result:
+    def trial(self, kernel: Kernel, standing: Standing[Kernel] | None = None) -> Result:
         """Verify a kernel and, if it is right, screen it."""
         self._release_workspaces()
         launch = self.bind(kernel)
         result = self.verify(launch)
-        return self._timed(result, self.timer.screen(launch, best_us)) if result.ok else result
+        if not result.ok:
+            return result
+        if standing is None:
+            return self._timed(result, self.timer.screen(launch))
+        if self._anchor is None or self._anchor[0] is not standing.anchor:
+            anchored = self.bind(standing.anchor, self._memory)
+            self._anchor = standing.anchor, self.timer.short_batch(anchored)
+        hopeless = HOPELESS * standing.best_us / standing.anchor_us
+        samples, anchor_us = self.timer.screen_beside(launch, self._anchor[1], hopeless)
+        return replace(self._timed(result, samples), drift=anchor_us / standing.anchor_us)
 
     def compare(self, kernels: Sequence[Kernel]) -> Comparison:
         """Time kernels and the fastest baseline in turns, then verify the kernels once more."""

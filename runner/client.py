@@ -12,7 +12,7 @@ from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.processes import ProcessGroup
 from tiletune.errors import TiletuneError
 from tiletune.runner.device import Device
-from tiletune.runner.result import Comparison, Result, Status
+from tiletune.runner.result import Comparison, Result, Standing, Status
 from tiletune.space.problem import Problem
 
 START_TIMEOUT_S = 180.0
@@ -98,9 +98,12 @@ class Worker:
             self._process = _Process(self.device)
         return self._process
 
-    def trial(self, problem: Problem, kernel: Launchable, best_us: float | None = None) -> Result:
+    def trial(
+        self, problem: Problem, kernel: Launchable, standing: Standing[Launchable] | None = None
+    ) -> Result:
+        against = standing and [_encode(standing.anchor), standing.anchor_us, standing.best_us]
         try:
-            answer = self._ask(problem, 1, do="trial", kernel=_encode(kernel), best_us=best_us)
+            answer = self._ask(problem, 1, do="trial", kernel=_encode(kernel), standing=against)
         except _Lost as lost:
             return lost.result
         result = Result.from_json(answer)

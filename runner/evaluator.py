@@ -6,7 +6,7 @@ from typing import Protocol
 from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.builder import Builder, Built
 from tiletune.runner.client import Launchable, Worker
-from tiletune.runner.result import Comparison, Result, Status
+from tiletune.runner.result import Comparison, Result, Standing, Status
 from tiletune.space.config import Config
 from tiletune.space.problem import Problem
 
@@ -18,9 +18,9 @@ class Evaluator(Protocol):
         """Start on whatever these will need, in this order, without waiting for it."""
 
     def evaluate(
-        self, problem: Problem, config: Config, best_us: float | None
+        self, problem: Problem, config: Config, standing: Standing[Config] | None
     ) -> tuple[Built, Result]:
-        """Build, verify and screen. A candidate far behind `best_us` may get fewer samples."""
+        """Build, verify and screen. There is no standing until a first kernel has worked."""
 
     def compare(self, problem: Problem, configs: Sequence[Config]) -> Comparison:
         """Time configurations that passed `evaluate` in turns with the baseline."""
@@ -38,21 +38,25 @@ class LiveEvaluator:
             self._builder.submit(configs, self._worker.device.capability)
 
     def evaluate(
-        self, problem: Problem, config: Config, best_us: float | None
+        self, problem: Problem, config: Config, standing: Standing[Config] | None
     ) -> tuple[Built, Result]:
         built = self._built(config)
         if not isinstance(built, Artifact):
             return built, Result(Status.COMPILE_FAILED, built.message)
-        return built, self._worker.trial(problem, (built, config.launch_options), best_us)
+        against = None
+        if standing is not None:
+            anchor = self._launchable(standing.anchor)
+            against = Standing(anchor, standing.anchor_us, standing.best_us)
+        return built, self._worker.trial(problem, self._launchable(config), against)
 
     def compare(self, problem: Problem, configs: Sequence[Config]) -> Comparison:
         self.prepare(configs)
-        kernels: list[Launchable] = []
-        for config in configs:
-            built = self._built(config)
-            assert isinstance(built, Artifact), "it was built once, from the same source"
-            kernels.append((built, config.launch_options))
-        return self._worker.compare(problem, kernels)
+        return self._worker.compare(problem, [self._launchable(config) for config in configs])
+
+    def _launchable(self, config: Config) -> Launchable:
+        built = self._built(config)
+        assert isinstance(built, Artifact), "it was built once, from the same source"
+        return built, config.launch_options
 
     def _built(self, config: Config) -> Built:
         return self._builder.submit([config], self._worker.device.capability)[0].result()

@@ -5,7 +5,9 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
+
+K = TypeVar("K")
 
 
 class Status(StrEnum):
@@ -27,6 +29,7 @@ class Result:
         message: The reason for a failure.
         samples_us: The time of one launch, averaged within each replay of a graph.
         error: The norm of the difference from the reference, over the reference's norm.
+        drift: How much longer the study's anchor took beside it than in its own trial.
         cost_s: What verifying and timing it took.
     """
 
@@ -37,6 +40,7 @@ class Result:
     clock_mhz: int | None = None
     throttle: str | None = None
     cost_s: float = 0.0
+    drift: float = 1.0
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
@@ -52,6 +56,11 @@ class Result:
         return statistics.median(self.samples_us)
 
     @property
+    def score_us(self) -> float:
+        """The time without the clock's drift. It ranks trials, and is never shown as measured."""
+        return self.time_us / self.drift
+
+    @property
     def interval_us(self) -> tuple[float, float]:
         """A distribution-free 95% interval of the median; with under 9 samples, their range."""
         ordered, count = sorted(self.samples_us), len(self.samples_us)
@@ -59,6 +68,21 @@ class Result:
         while (tail := tail + math.comb(count, skipped + 1)) <= 0.025 * 2**count:
             skipped += 1
         return ordered[skipped], ordered[-1 - skipped]
+
+
+@dataclass(frozen=True)
+class Standing(Generic[K]):
+    """What a trial is screened against.
+
+    Attributes:
+        anchor: The study's first working kernel.
+        anchor_us: The time of its own trial.
+        best_us: The best score so far.
+    """
+
+    anchor: K
+    anchor_us: float
+    best_us: float
 
 
 @dataclass(frozen=True)

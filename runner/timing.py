@@ -1,6 +1,7 @@
 """Timing as an engine runs: graphs of launches on operands that are not in the L2."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,14 +13,16 @@ from tiletune.space.workload import traffic_bytes
 
 SCREEN_SAMPLES = 3
 SCREEN_GRAPH_US = 400.0
-HOPELESS = 1.3  # times the best so far; such a candidate gets one sample
+LONG_GRAPH_US = 1500.0  # one replay of such a graph is sample enough
 FINAL_ROUNDS = 15
 FINAL_GRAPH_US = 3000.0  # long enough that the gap between two graphs is about 0.1% of it
 MOST_LAUNCHES = 2048
 
 
 @dataclass(frozen=True)
-class _Batch:
+class Batch:
+    """A graph of launches that go through every set and routing equally often."""
+
     graph: Graph
     launches: int
 
@@ -36,24 +39,44 @@ class Timer:
             self._sweep = Sweep(memory.allocate(2 * hardware.l2_bytes), hardware.l2_bytes // 8)
             support.stream.set_bytes(self._sweep.data, 0, 2 * hardware.l2_bytes)
 
-    def screen(self, launch: Launch, best_us: float | None = None) -> list[float]:
-        """A few samples: enough to choose the finalists."""
-        batch = self._capture(launch, SCREEN_GRAPH_US, self._floor_us)
+    def screen(self, launch: Launch) -> list[float]:
+        """A few samples, of a contender by itself."""
+        batch = self.short_batch(launch)
         batch.graph.replay()  # also keeps the GPU busy while the first event is recorded
-        watches = [self._start(batch)]
-        samples = [watches.pop().read_us() / batch.launches]
-        if best_us is None or samples[0] < HOPELESS * best_us:
-            batch.graph.replay()
-            watches = [self._start(batch) for _ in range(SCREEN_SAMPLES - 1)]
-        return samples + [watch.read_us() / batch.launches for watch in watches]
+        watches = [self._start(batch) for _ in range(self._screen_samples(batch))]
+        return [watch.read_us() / batch.launches for watch in watches]
+
+    def screen_beside(
+        self, launch: Launch, anchor: Batch, hopeless: float
+    ) -> tuple[list[float], float]:
+        """A few samples, and the anchor's mean time between them.
+
+        Under a power cap the clock sinks by a fifth within a second, so the first candidates
+        would look best. Beside one fixed kernel, that cancels out. A candidate that takes
+        `hopeless` times as long as the anchor gets one sample.
+        """
+        batch, samples, anchored = self.short_batch(launch), [], []
+        wanted = self._screen_samples(batch)
+        for rounds in (1, wanted - 1):
+            if rounds and wanted > 1:
+                batch.graph.replay()
+            pairs = [(self._start(batch), self._start(anchor)) for _ in range(rounds)]
+            for ours, theirs in pairs:
+                samples.append(ours.read_us() / batch.launches)
+                anchored.append(theirs.read_us() / anchor.launches)
+            if samples[0] > hopeless * anchored[0]:
+                break
+        return samples, statistics.median(anchored)
+
+    def short_batch(self, launch: Launch) -> Batch:
+        return self._capture(launch, SCREEN_GRAPH_US, self._floor_us)
 
     def interleave(
         self, launches: Sequence[Launch], rounds: int = FINAL_ROUNDS
     ) -> list[list[float]]:
         """Samples of each contender, taken in turns so that all meet the same clocks and heat."""
         batches = [
-            self._capture(launch, FINAL_GRAPH_US, self.screen(launch, best_us=0)[0])
-            for launch in launches
+            self._capture(launch, FINAL_GRAPH_US, min(self.screen(launch))) for launch in launches
         ]
         for batch in batches * 2:
             batch.graph.replay()
@@ -68,7 +91,10 @@ class Timer:
             for batch, taken in zip(batches, watches, strict=True)
         ]
 
-    def _capture(self, launch: Launch, graph_us: float, launch_us: float) -> _Batch:
+    def _screen_samples(self, batch: Batch) -> int:
+        return 1 if batch.launches * self._floor_us > LONG_GRAPH_US else SCREEN_SAMPLES
+
+    def _capture(self, launch: Launch, graph_us: float, launch_us: float) -> Batch:
         wanted = 1 if self._sweep else min(MOST_LAUNCHES, graph_us / launch_us)
         count = self._cycle * math.ceil(wanted / self._cycle)
 
@@ -76,9 +102,9 @@ class Timer:
             for turn in range(count):
                 launch(turn)
 
-        return _Batch(Graph(self._support.stream, enqueue), count)
+        return Batch(Graph(self._support.stream, enqueue), count)
 
-    def _start(self, batch: _Batch) -> Stopwatch:
+    def _start(self, batch: Batch) -> Stopwatch:
         if self._sweep:
             self._support.run("sweep", self._sweep, self._support.blocks_for(self._sweep.count))
         return Stopwatch(self._support.stream, batch.graph.replay)

@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from dataclasses import asdict, replace
+from functools import cache
 from typing import Any
 
 from tiletune.codegen.artifact import Artifact
@@ -17,7 +18,7 @@ from tiletune.runner.bench import Bench, Gpu
 from tiletune.runner.device import find_device
 from tiletune.runner.driver import CudaError
 from tiletune.runner.launch import Kernel, LaunchError
-from tiletune.runner.result import Result, Status
+from tiletune.runner.result import Result, Standing, Status
 from tiletune.space.problem import Problem
 
 
@@ -37,11 +38,12 @@ class _Server:
             self._bench = None
         self._bench = Bench(self._gpu, Problem.from_row(problem))
 
-    def trial(self, kernel: list[Any], best_us: float | None) -> dict[str, Any]:
+    def trial(self, kernel: list[Any], standing: list[Any] | None) -> dict[str, Any]:
         assert self._bench is not None
         started = time.monotonic()
         try:
-            result = self._bench.trial(_open(kernel), best_us)
+            against = Standing(_open(standing[0]), *standing[1:]) if standing else None
+            result = self._bench.trial(_open(kernel), against)
         except LaunchError as error:
             result = Result(Status.LAUNCH_FAILED, str(error))
         return asdict(replace(result, cost_s=time.monotonic() - started))
@@ -53,7 +55,10 @@ class _Server:
 
 def _open(kernel: list[Any]) -> Kernel:
     artifact, options = kernel
-    return Kernel(Artifact(**artifact), options)
+    return _opened(Artifact(**artifact), tuple(options))
+
+
+_opened = cache(Kernel)  # the bench knows its anchor by identity
 
 
 def main() -> None:

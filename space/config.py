@@ -47,6 +47,11 @@ class Config:
 
     def changed(self, changes: Mapping[str, Value]) -> Self:
         """A copy with other values."""
+        if changes.keys() <= set(self.names("launch")):  # what is cached of the kernel still holds
+            copied = object.__new__(type(self))
+            vars(copied).update(vars(self), **changes)
+            vars(copied).pop("key", None)
+            return copied
         values: dict[str, Any] = {**self.values(), **changes}
         return type(self)(**values)
 

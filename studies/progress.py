@@ -23,8 +23,6 @@ class Progress:
     deadline: float | None = None
     problem: Problem | None = None
     best_us: float | None = None
-    problems_done: int = 0
-    problems: int = 0
     trials_done: int = 0
     trials: int = 0
     trials_cost_s: float = 0.0

@@ -94,7 +94,7 @@ class History:
     def ranked(self) -> list[TrialRecord]:
         """The working trials, the fastest first."""
         working = (trial for trial in self.trials if trial.result.ok)
-        return sorted(working, key=lambda trial: trial.result.time_us)
+        return sorted(working, key=lambda trial: trial.result.score_us)
 
     @property
     def final(self) -> Final | None:

@@ -1,17 +1,20 @@
 """The search itself: ask, evaluate, tell, and then a final among the best."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tiletune.runner.evaluator import Evaluator
+from tiletune.runner.result import Standing
+from tiletune.space.config import Config
 from tiletune.space.families import config_from_key
 from tiletune.studies.progress import Progress
 from tiletune.studies.records import Final, History, KernelRecord
 from tiletune.studies.sampler import LegalRowSampler
 from tiletune.studies.store import Study
 
-FINALISTS = 4
+FINALISTS = 5
 
 
 @dataclass(frozen=True)
@@ -28,43 +31,59 @@ class Search:
 
 
 def run_searches(searches: Sequence[Search], evaluator: Evaluator, progress: Progress) -> None:
-    """Take the problems in turn, while the kernels of all of them are being built."""
+    """The problems take turns, round by round, so that one's builds overlap the others' trials."""
     for search in searches:
         for trial in search.study.history.trials:
-            time_us = trial.result.time_us if trial.result.ok else None
-            search.sampler.observe(trial.kernel.kernel, trial.kernel.config, time_us)
-    evaluator.prepare([c for each in searches for c in each.sampler.planned[: each.remaining]])
-    progress.problems = len(searches)
+            score_us = trial.result.score_us if trial.result.ok else None
+            search.sampler.observe(trial.kernel.kernel, trial.kernel.config, score_us)
     progress.trials = sum(search.remaining for search in searches)
+    plans = [_plan(search) for search in searches]
+    evaluator.prepare([config for plan in plans for config in plan])
 
-    for search in searches:
+    turns = deque((search, len(plan)) for search, plan in zip(searches, plans, strict=True))
+    while turns:
+        search, planned = turns.popleft()
         deadline = None
-        if progress.deadline is not None:
-            now = time.monotonic()
-            deadline = now + (progress.deadline - now) / (len(searches) - progress.problems_done)
-        _screen(search, evaluator, progress, deadline)
+        if progress.deadline is not None:  # an equal share of what is left
+            deadline = time.monotonic() + (progress.deadline - time.monotonic()) / (len(turns) + 1)
+        _screen(search, planned, evaluator, progress, deadline)
+        in_time = progress.deadline is None or time.monotonic() < progress.deadline
+        if in_time and (plan := _plan(search)):
+            evaluator.prepare(plan)
+            turns.append((search, len(plan)))
+            continue
+        _screen(search, search.remaining, evaluator, progress, deadline)
         _choose_winner(search.study, evaluator)
         progress.trials -= search.remaining
-        progress.problems_done += 1
         progress.note(_outcome(search.study.history))
 
 
+def _plan(search: Search) -> list[Config]:
+    return search.sampler.plan_round()[: search.remaining] if search.remaining else []
+
+
 def _screen(
-    search: Search, evaluator: Evaluator, progress: Progress, deadline: float | None
+    search: Search, count: int, evaluator: Evaluator, progress: Progress, deadline: float | None
 ) -> None:
-    study, sampler, problem = search.study, search.sampler, search.study.history.problem
-    best_us = next((trial.result.time_us for trial in study.history.ranked), None)
-    progress.problem, progress.best_us = problem, best_us
-    while search.remaining and not sampler.exhausted:
-        if deadline is not None and best_us is not None and time.monotonic() > deadline:
+    """Run so many trials. Past the deadline, only a problem with no working kernel goes on."""
+    study, sampler, history = search.study, search.sampler, search.study.history
+    for _ in range(count):
+        working = [trial for trial in history.trials if trial.result.ok]
+        progress.problem = history.problem
+        progress.best_us = min((trial.result.time_us for trial in working), default=None)
+        if sampler.exhausted or (working and deadline is not None and time.monotonic() > deadline):
             return
+        standing = None
+        if working:
+            anchor, best_us = working[0], min(trial.result.score_us for trial in working)
+            standing = Standing(
+                config_from_key(anchor.kernel.config), anchor.result.score_us, best_us
+            )
         trial = study.ask(sampler)
         config = sampler.suggest(trial)
-        built, result = evaluator.evaluate(problem, config, best_us)
+        built, result = evaluator.evaluate(history.problem, config, standing)
         study.tell(trial, KernelRecord.of(config, built), result)
-        sampler.observe(config.kernel_name, config.key, result.time_us if result.ok else None)
-        if result.ok and (best_us is None or result.time_us < best_us):
-            progress.best_us = best_us = result.time_us
+        sampler.observe(config.kernel_name, config.key, result.score_us if result.ok else None)
         progress.trials_done += 1
         progress.trials_cost_s += result.cost_s
 

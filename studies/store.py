@@ -62,7 +62,7 @@ class Study:
 
     def _finish(self, number: int, result: Result | None) -> None:
         if result is not None and result.ok:
-            self._study.tell(number, result.time_us)
+            self._study.tell(number, result.score_us)
         else:
             self._study.tell(number, state=TrialState.FAIL)
 

@@ -51,7 +51,7 @@ _BEST = _columns(
     (_FLAG, "baseline_faster"),
     (_TEXT, "target_hash"),
 )
-_TRIALS = _columns((_TEXT, "status message"), (_REAL, "cost_s"))
+_TRIALS = _columns((_TEXT, "status message"), (_REAL, "drift cost_s"))
 
 
 def best_table(histories: Sequence[History]) -> pa.Table:

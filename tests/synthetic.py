@@ -32,7 +32,7 @@ class SyntheticEvaluator:
     def prepare(self, configs):
         self.prepared += configs
 
-    def evaluate(self, problem, config, best_us):
+    def evaluate(self, problem, config, standing):
         if len(self.evaluated) == self.stop_after:
             raise KeyboardInterrupt
         self.evaluated.append((problem, config))

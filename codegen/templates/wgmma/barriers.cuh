@@ -56,6 +56,9 @@ DEVICE bool elected() {
 DEVICE u32 lane() { return threadIdx.x % 32; }
 DEVICE u32 cluster_rank() { return blockIdx.x % kCluster; }
 
+DEVICE u32 rank_along_p() { return cluster_rank() % kClusterP; }
+DEVICE u32 rank_along_q() { return cluster_rank() / kClusterP % kClusterQ; }
+
 DEVICE u32 smem_base() {
   extern __shared__ __align__(1024) char smem[];  // the swizzle repeats every 1024 bytes
   return u32(__cvta_generic_to_shared(smem));

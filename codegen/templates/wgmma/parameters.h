@@ -26,13 +26,16 @@ struct Parameters {
   int extent_p, extent_q, k;
   int batch;  // or the number of experts
   int raster, l2_hint, scale_step;
+  int warm_rows, warm_shift;  // of the weights, to fetch before the pipeline starts
+  long long warm_ld;
+  const char *warm;
   double alpha, beta;
   long long ldc, ldd, stride_c, stride_d;
   const void *c, *bias;
   void *d;
   const int *offsets;
   const float *scale_p, *scale_q;
-  TensorMap p, store, store_tail, q[Widths];
+  TensorMap p, p_edge, q_edge, store, store_tail, q[Widths];
 };
 
 // Of NAME_split, which writes Q as [2 * batch][extent][ld]: rounded values, then remainders.

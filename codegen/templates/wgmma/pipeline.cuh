@@ -9,7 +9,7 @@ struct Ring {
   static DEVICE u32 partials() { return barrier(2 * kStages + 2); }
 
   static DEVICE void init() {
-    // A multicast overwrites a stage in two blocks, so the consumers of both must free it.
+    // A multicast overwrites a stage in several blocks, so the consumers of all must free it.
     constexpr u32 kReaders = 4 * (kPingPong ? 1 : kConsumers) * kSharers;
 #pragma unroll
     for (u32 stage = 0; stage < kStages; ++stage) {
@@ -67,22 +67,21 @@ DEVICE void produce(const Params &params) {
   bool more = scheduler.next(tile);  // while a consumer sets up the barriers
   Ring::await_init();
   for (; more; more = scheduler.next(tile)) {
-    const TensorMap &map_q = params.q[kWidths > 1 ? tile.width / kWidthStep - 1 : 0];
-    u32 bytes = TileP::kBytes + kPartsQ * tile.width * kTileK * kSize;
-    int plane_p = kGrouped && !kExchange ? 0 : tile.plane;
-    int plane_q = kGrouped && kExchange ? 0 : tile.plane * kPartsQ;
+    Feed<true> p(params.p, params.p_edge, kTileP, tile.p, params.extent_p,
+                 kGrouped && !kExchange ? 0 : tile.plane, kExchange ? weights : keep);
+    Feed<false> q(params.q[kWidths > 1 ? tile.width / kWidthStep - 1 : 0], params.q_edge,
+                  tile.width, tile.q, params.extent_q,
+                  kGrouped && kExchange ? 0 : tile.plane * kPartsQ, kExchange ? keep : weights);
 #pragma unroll 1
     for (int step = 0; step < tile.steps; ++step, ring.advance()) {
       ring.wait_empty();
       __syncwarp();
       if (!elected()) continue;
-      barrier_expect(ring.full(), bytes);
-      TileP::load(params.p, ring.p(), ring.full(), kTileP, tile.p, tile.k(step), plane_p,
-                  kExchange ? weights : keep);
+      barrier_expect(ring.full(), p.bytes + kPartsQ * q.bytes);
+      p.load(ring.p(), ring.full(), tile.k(step));
 #pragma unroll
       for (int part = 0; part < kPartsQ; ++part) {
-        TileQ::load(map_q, ring.q() + part * TileQ::kBytes, ring.full(), tile.width, tile.q,
-                    tile.k(step), plane_q + part, kExchange ? keep : weights);
+        q.load(ring.q() + part * TileQ::kBytes, ring.full(), tile.k(step), part);
       }
     }
   }

@@ -58,8 +58,8 @@ class Scheduler {
       lead_row = stretch.begin + (lead * each + min(lead, wider)) * kWidthStep;
       tile.width = (each + (lead < wider)) * kWidthStep;
     }
-    tile.p = (kLeadIsP ? lead_row : cross * kCrossSpan) + cluster_rank() % kClusterP * kTileP;
-    tile.q = (kLeadIsP ? cross * kCrossSpan : lead_row) + cluster_rank() % kClusterQ * kTileQ;
+    tile.p = (kLeadIsP ? lead_row : cross * kCrossSpan) + rank_along_p() * kTileP;
+    tile.q = (kLeadIsP ? cross * kCrossSpan : lead_row) + rank_along_q() * kTileQ;
     tile.p_end = kLeadIsP ? stretch.end : params_.extent_p;
     tile.q_end = min(kLeadIsP ? params_.extent_q : int(stretch.end), tile.q + tile.width);
     tile.plane = stretch.plane;

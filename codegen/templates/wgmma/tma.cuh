@@ -11,10 +11,11 @@ DEVICE u64 cache_policy(bool evict_first) {
   return evict_first ? first : normal;
 }
 
-// Copies a box into this block, or into all the blocks that share it. What lies outside the
+// Copies a box into this block, or into the blocks in the mask `sharers`. What lies outside the
 // tensor arrives as zeros, and counts towards the barrier's bytes all the same.
 template <int Sharers>
-DEVICE void load_box(const TensorMap &map, u32 to, u32 barrier, int x, int y, int z, u64 policy) {
+DEVICE void load_box(const TensorMap &map, u32 to, u32 barrier, int x, int y, int z, u16 sharers,
+                     u64 policy) {
   if (Sharers == 1) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -24,13 +25,13 @@ DEVICE void load_box(const TensorMap &map, u32 to, u32 barrier, int x, int y, in
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster.L2::cache_hint [%0], [%1, { %3, %4, %5 }], [%2], %6, %7;"
-        ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "h"(u16((1 << Sharers) - 1)),
+        ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "h"(sharers),
         "l"(policy) : "memory");
   }
 }
 
 // An operand's tile in a stage: lines of 128 bytes, with their 16-byte vectors swizzled.
-template <int Rows, bool KMajor, int Sharers>
+template <int Rows, bool KMajor>
 struct OperandTile {
   static constexpr bool kKMajor = KMajor;
   static constexpr u32 kLine = 128 / kSize;
@@ -48,20 +49,64 @@ struct OperandTile {
     constexpr u32 kPanelStride = (KMajor ? 1 : kTileK * 128 / 16) << 16;
     return kSwizzle128 | kGroupStride | kPanelStride | (corner & 0x3FFFF) / 16;
   }
-
-  // Loads the first `rows` rows. Blocks that share the tile each fetch their part for all.
-  static DEVICE void load(const TensorMap &map, u32 tile, u32 barrier, u32 rows, int row, int k,
-                          int plane, u64 policy) {
-    u32 part = Sharers == 1 ? 0 : cluster_rank() * ((KMajor ? rows : kTileK) / Sharers);
-#pragma unroll
-    for (u32 along = 0; along < (KMajor ? kTileK : Rows); along += kLine) {
-      u32 to = tile + (KMajor ? offset(0, along) : offset(along, 0)) + part * 128;
-      load_box<Sharers>(map, to, barrier, (KMajor ? k : row) + along, (KMajor ? row : k) + part,
-                        plane, policy);
-    }
-  }
 };
 
-// Blocks side by side along Q need the same P, and the other way round.
-using TileP = OperandTile<kTileP, kPKMajor, kClusterQ>;
-using TileQ = OperandTile<kTileQ, kQKMajor, kClusterP>;
+using TileP = OperandTile<kTileP, kPKMajor>;
+using TileQ = OperandTile<kTileQ, kQKMajor>;
+
+// This block's part in loading an operand for one output tile. Blocks side by side along Q need
+// the same P, and the other way round; each fetches its share for all of them.
+template <bool IsP>
+class Feed {
+ public:
+  // TMA takes about 20 cycles to fill one row outside the tensor with zeros, far longer than to
+  // load one. So the share that crosses the edge has a map of its own, with a shorter box, and
+  // the rows beyond keep whatever they held: they only reach outputs that are never stored.
+  DEVICE Feed(const TensorMap &map, const TensorMap &edge, int rows, int first, int extent,
+              int plane, u64 policy)
+      : map_(&map), first_(first), plane_(plane), policy_(policy) {
+    int share = (kKMajor ? rows : kTileK) / kSharers;
+    part_ = share * (IsP ? rank_along_q() : rank_along_p());
+    if (kClips) {
+      rows = min(max(extent - first, 0), rows);
+      if (rows - part_ < share) map_ = &edge;
+      idle_ = rows <= part_;
+    }
+    bytes = rows * kTileK * kSize;
+  }
+
+  u32 bytes;  // that arrive for one tile of the operand, from all sharers
+
+  DEVICE void load(u32 tile, u32 barrier, int k, int part = 0) const {
+    if (idle_) return;
+    constexpr u32 kRow = (1 << kClusterP) - 1, kColumn = ((1 << kClusterP * kClusterQ) - 1) / kRow;
+    u16 sharers = IsP ? kColumn << rank_along_p() : kRow << rank_along_q() * kClusterP;
+#pragma unroll
+    for (u32 along = 0; along < (kKMajor ? kTileK : kRows); along += Layout::kLine) {
+      u32 to = tile + (kKMajor ? Layout::offset(0, along) : Layout::offset(along, 0)) + part_ * 128;
+      load_box<kSharers>(*map_, to, barrier, (kKMajor ? k : first_) + along,
+                         (kKMajor ? first_ : k) + part_, plane_ + part, sharers, policy_);
+    }
+  }
+
+ private:
+  static constexpr int kRows = IsP ? kTileP : kTileQ, kSharers = IsP ? kClusterQ : kClusterP;
+  static constexpr bool kKMajor = IsP ? kPKMajor : kQKMajor;
+  static constexpr bool kClips = kKMajor && !(kGrouped && IsP != kExchange);  // experts start anywhere
+  using Layout = OperandTile<kRows, kKMajor>;
+
+  const TensorMap *map_;
+  int first_, plane_, part_;
+  u64 policy_;
+  bool idle_ = false;
+};
+
+DEVICE void warm_l2(const Params &params) {
+  u32 index = blockIdx.x * 128 * kConsumers + threadIdx.x, line = index >> params.warm_shift;
+  u32 row = line / kSplitK, steps = (params.k + kTileK - 1) / kTileK;
+  u32 at = steps * (line % kSplitK) / kSplitK * kTileK * kSize + 256 * (index - (line << params.warm_shift));
+  if (row < params.warm_rows && at < params.k * kSize) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;"
+                 ::"r"(smem_base() + kBarriersAt + 368), "l"(params.warm + row * params.warm_ld + at) : "memory");
+  }
+}

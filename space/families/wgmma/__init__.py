@@ -46,14 +46,16 @@ class Wgmma(Family[WgmmaConfig]):
             "tile_m": (64, 128, 192, 256),
             "tile_n": tuple(range(8, 257, 8)),
             "tile_k": (line, 2 * line),
-            "cluster_m": (1, 2),
-            "cluster_n": (1, 2),
+            "cluster_m": (1, 2, 4),
+            "cluster_n": (1, 2, 4),
             "width_step": (0, 16, 32) if grouped else (0,),
             "staged_store": (False, True),
             "split_k": (1, 2, 3, 4) if gemm else (1,),
             "stages": (0, 4),
             "raster": (8, 2, 4, 16, 32),
             "l2_hint": (0, 1),
+            "persistent": (1, 0),
+            "warm": (0, 1, 2, 3),
             # A kernel that overlaps its own next copy flatters itself, so it is timed without.
             "dependent_launch": (0,),
         }
@@ -89,10 +91,13 @@ class Wgmma(Family[WgmmaConfig]):
             "staged_store": read.flag("staged_store"),
             "consumers": read.number("consumers", 1 if tile["tile_m"] == 64 else 2),
             "raster": read.number("raster", 8),
-            **{key: read.number(key, 1) for key in ("cluster_m", "cluster_n", "split_k")},
+            **{
+                key: read.number(key, 1)
+                for key in ("cluster_m", "cluster_n", "split_k", "persistent")
+            },
             **{
                 key: read.number(key, 0, least=0)
-                for key in ("stages", "width_step", "l2_hint", "dependent_launch")
+                for key in ("stages", "width_step", "l2_hint", "warm", "dependent_launch")
             },
         }
         read.refuse_unread()

@@ -54,6 +54,8 @@ class WgmmaConfig(Config):
 
     raster: int = launch_axis()
     l2_hint: int = launch_axis()
+    persistent: int = launch_axis()
+    warm: int = launch_axis()
     dependent_launch: int = launch_axis()
 
     @property

@@ -12,7 +12,9 @@ from tiletune.space.workload import size_counts
 
 
 def guess_launch(config: Config, problem: Problem) -> dict[str, Value]:
-    return {}
+    return {
+        "l2_hint": int(problem.m <= 512 * (problem.groups or 1) // 1 and problem.kind != "trmm")
+    }
 
 
 @lru_cache(maxsize=4096)
@@ -25,7 +27,7 @@ def _mean_width(problem: Problem, tile: int, step: int) -> float:
 def predict_us(config: Config, problem: Problem, hardware: Hardware) -> float:
     cover = tiling(problem, *config.output_tile)
     cluster = config.sharers * config.split_k
-    sms = hardware.sms if cluster <= 2 else hardware.sms * 10 // 11 + (8 if cluster == 4 else 0)
+    sms = hardware.sms if cluster <= 2 else hardware.sms * 10 // 11
     per_sm = cover.tiles * cluster / sms
     busy = min(1, per_sm)
     if problem.kind == "gemm":
@@ -44,8 +46,13 @@ def predict_us(config: Config, problem: Problem, hardware: Hardware) -> float:
     reads = {"f32": 1.5, "f64": 4}.get(config.dtype, 1) * bytes_n * m / 64 + bytes_m
     shared = (reads + 0.5 * (bytes_m + bytes_n)) / 128
     used_m, used_n = (cover.columns, cover.rows) if config.exchange else (cover.rows, cover.columns)
-    fetched = (used_m + used_n * config.parts_n) * k * config.size / config.sharers
-    loads = max(fetched * busy / 28, (bytes_m + bytes_n) / 56)
+    used_m, used_n = used_m / config.cluster_m, used_n / config.cluster_n
+    if problem.kind == "grouped":
+        used_m, used_n = m, n
+    fetched = (
+        (used_m / config.cluster_n + used_n * config.parts_n / config.cluster_m) * k * config.size
+    )
+    loads = max(fetched * busy * sms / 3400, (used_m + used_n) * k * config.size / 60)
     latency = 1500 / (config.stage_count - 1) / together
     alone = (config.consumers == 1 or config.pingpong) and together < 2
     if alone and (config.promotes or config.dtype == "f64"):
@@ -55,7 +62,7 @@ def predict_us(config: Config, problem: Problem, hardware: Hardware) -> float:
 
     ending = 300 + m * n / (40 if config.staged_store else 8) / config.split_k
     if config.split_k > 1:
-        ending += 500 + config.partials_bytes / 24
+        ending += 400 + config.partials_bytes / 10
     hidden = config.pingpong or together >= 2
     clocks = per_sm * (steps * step + (0.1 if hidden else 1) * ending) + hidden * ending
     if problem.kind == "trmm":

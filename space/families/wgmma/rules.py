@@ -98,11 +98,16 @@ def sums_fit_in_registers(config: Config, target: Target) -> str | None:
 
 @rule
 def cluster_has_one_use(config: Config, target: Target) -> str | None:
-    """A cluster shares one operand between two blocks, or splits k among up to eight."""
-    if config.sharers > 2:
-        return f"the cluster is {config.cluster_m}x{config.cluster_n}; use 1x1, 2x1 or 1x2"
-    if config.cluster_m > 1 and config.tile_n % 16:
-        return f"two blocks each load half of tile_n, in groups of 8 rows; {config.tile_n} is odd"
+    """A cluster shares operands among up to four blocks, or splits k among up to eight."""
+    if config.sharers not in (1, 2, 4):
+        return f"the cluster is {config.cluster_m}x{config.cluster_n}; use 1, 2 or 4 blocks"
+    if config.tile_n % (8 * config.cluster_m):
+        return (
+            f"{config.cluster_m} blocks each load a share of tile_n {config.tile_n}, which must "
+            f"then be a multiple of {8 * config.cluster_m}"
+        )
+    if config.tile_k % (8 * config.sharers) and not all(config.k_major):
+        return f"{config.sharers} blocks cannot share tile_k {config.tile_k} in groups of 8"
     if config.split_k > 1 and config.sharers > 1:
         return f"a cluster that splits k {config.split_k} ways cannot also multicast"
     return None
