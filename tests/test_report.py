@@ -185,7 +185,7 @@ def test_names_and_messages_stay_text(tmp_path):
     assert part(page, "failures").find(".//pre").text == name
 
 
-@pytest.mark.parametrize("narrowed", [None, {"tile_k": (128,)}])
+@pytest.mark.parametrize("narrowed", [None, {"stages": (13,)}])
 def test_rules_are_counted_in_the_space_that_was_searched(tmp_path, narrowed):
     history = made_up_history(SMALL, ("cutlass2x",), trials=4, narrowed=narrowed)
     rules = part(page_of(write_run(tmp_path, history)), "rules")

@@ -62,6 +62,12 @@ def label_logarithmic(axis: Axis, base: int = 10) -> None:
     axis.set_major_formatter(ticker.StrMethodFormatter("{x:,.10g}"))
 
 
+def linked_dots(axes: Axes, points: Mapping[str, tuple[float, float]], colour: str) -> None:
+    """A dot for each link. Older Matplotlibs drop a lone link, so the list has one to spare."""
+    xs, ys = zip(*points.values(), strict=True)
+    axes.scatter(xs, ys, s=26, color=colour, zorder=4).set_urls([*points, None])
+
+
 def inline(axes: Axes, name: str, description: str, tips: Mapping[str, str] = {}) -> Element:
     """The chart as an element. `name` is unique in the page; `tips` has a text for each link."""
     drawn = io.StringIO()

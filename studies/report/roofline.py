@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from tiletune.space.problem import Problem
 from tiletune.space.target import TARGETS
 from tiletune.space.workload import traffic_bytes
-from tiletune.studies.report.canvas import INK, MUTED, chart, inline, label_logarithmic
+from tiletune.studies.report.canvas import INK, MUTED, chart, inline, label_logarithmic, linked_dots
 from tiletune.studies.report.markup import figure, note, panel, percent
 from tiletune.studies.report.reading import Case
 from tiletune.studies.report.series import Series
@@ -79,13 +79,10 @@ def roofline_panel(series: Sequence[Series], device: str) -> Element:
         heights = list(rates.values())
         for each in series:
             if shown := [case for case in each.cases if case in rates]:
-                xs, ys = [intensity(c.problem) for c in shown], [rates[c] for c in shown]
-                dots = axes.scatter(xs, ys, s=26, color=each.colour, zorder=4)
-                dots.set_urls([f"#{case.anchor}" for case in shown])
-                rivals = [
-                    (x, y / c.speedup) for x, y, c in zip(xs, ys, shown, strict=True) if c.speedup
-                ]
-                xs, ys = [x for x, _ in rivals], [y for _, y in rivals]
+                points = {f"#{c.anchor}": (intensity(c.problem), rates[c]) for c in shown}
+                linked_dots(axes, points, each.colour)
+                xs = [intensity(case.problem) for case in shown if case.speedup]
+                ys = [rates[case] / case.speedup for case in shown if case.speedup]
                 axes.scatter(xs, ys, s=44, facecolor="none", edgecolor=each.colour, linewidth=0.8)
                 heights += ys
         spread = [intensity(case.problem) for case in rates]

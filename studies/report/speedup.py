@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element
 
 from matplotlib import ticker
 
-from tiletune.studies.report.canvas import MUTED, RED, chart, inline, label_logarithmic
+from tiletune.studies.report.canvas import MUTED, RED, chart, inline, label_logarithmic, linked_dots
 from tiletune.studies.report.markup import counted, note, panel, ratio
 from tiletune.studies.report.series import Series
 
@@ -20,10 +20,9 @@ def speedup_panel(series: Sequence[Series]) -> Element:
     with chart("m", "baseline's time over the winner's") as axes:
         for each in series:
             if shown := [case for case in each.cases if case in speedups]:
-                points = [case.problem.m for case in shown], [speedups[case] for case in shown]
-                axes.plot(*points, color=each.colour, linewidth=1.4)
-                dots = axes.scatter(*points, s=26, color=each.colour, zorder=3)
-                dots.set_urls([f"#{case.anchor}" for case in shown])
+                points = {f"#{case.anchor}": (case.problem.m, speedups[case]) for case in shown}
+                axes.plot(*zip(*points.values(), strict=True), color=each.colour, linewidth=1.4)
+                linked_dots(axes, points, each.colour)
         ms = [case.problem.m for case in speedups]
         low, high = min(0.95, *speedups.values()) / 1.05, max(1.05, *speedups.values()) * 1.05
         axes.set(xscale="log", yscale="log", xlim=(min(ms) / 1.5, max(ms) * 1.5), ylim=(low, high))
