@@ -35,9 +35,11 @@ class Operands:
     Launch number `turn` uses set `turn % sets` and routing `turn % routings`.
     """
 
-    def __init__(self, problem: Problem, support: Support, memory: Memory) -> None:
+    def __init__(
+        self, problem: Problem, support: Support, memory: Memory, rotate: bool = True
+    ) -> None:
         self.problem = problem
-        self.placement = place(problem, support.device.hardware.l2_bytes)
+        self.placement = place(problem, support.device.hardware.l2_bytes if rotate else 1)
         self.triangle = {"left": "a", "right": "b", None: None}[problem.side]
         self._support, self._memory = support, memory
         self.buffers: dict[str, Buffer] = {}

@@ -58,7 +58,7 @@ class Timer:
         batch, samples, anchored = self.short_batch(launch), [], []
         wanted = self._screen_samples(batch)
         for rounds in (1, wanted - 1):
-            if rounds and wanted > 1:
+            if rounds:
                 batch.graph.replay()
             pairs = [(self._start(batch), self._start(anchor)) for _ in range(rounds)]
             for ours, theirs in pairs:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
-from sklearn.ensemble import ExtraTreesRegressor  # type: ignore[import-untyped, unused-ignore]
+from sklearn.ensemble import ExtraTreesRegressor
 
 from tiletune.studies.report.markup import bar, counted, note, panel, percent, tag
 from tiletune.studies.report.reading import Case, Entry

@@ -35,8 +35,8 @@ DEVICE void barrier_arrive_in_block(u32 barrier, u32 rank) {
                : "memory");
 }
 
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 DEVICE void warpgroup_sync(u32 warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");

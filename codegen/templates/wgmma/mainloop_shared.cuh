@@ -23,15 +23,13 @@ DEVICE void mask_stage(const Seat &seat, u32 stage, int tile_row, int k) {
   warpgroup_sync(seat.warpgroup);
 }
 
+// One instruction: a block of P's rows by Q, for the 32 bytes from `k` on.
 template <int Width>
-DEVICE void multiply_block(Block &sums, const Seat &seat, const Ring &ring, int block, bool adds) {
+DEVICE void multiply_slice(Block &sums, const Seat &seat, const Ring &ring, int block, int k, bool adds) {
   // Rows start at multiples of 64, so descriptors differ by constants, in units of 16 bytes.
   u64 p = TileP::descriptor(ring.p() + seat.first_row / 64 * TileP::offset(64, 0));
   u64 q = TileQ::descriptor(ring.q());
-#pragma unroll
-  for (int k = 0; k < kTileK; k += kMmaK) {
-    mma<Width>(sums, p + TileP::offset(64 * block, k) / 16, q + TileQ::offset(0, k) / 16, adds || k);
-  }
+  mma<Width>(sums, p + TileP::offset(64 * block, k) / 16, q + TileQ::offset(0, k) / 16, adds || k);
 }
 
 // One step's products are in flight while the next step's are issued.
@@ -52,8 +50,8 @@ DEVICE void multiply_overlapped(Sums &sums, const Seat &seat, const Tile &tile, 
     }
     mma_fence();
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      multiply_block<Width>(sums[block], seat, ring, block, step);
+    for (int i = 0; i < kBlocks * kTileK / kMmaK; ++i) {  // neighbours go to different sums
+      multiply_slice<Width>(sums[i % kBlocks], seat, ring, i % kBlocks, i / kBlocks * kMmaK, step);
     }
     mma_commit();
     mma_wait<1>();
@@ -79,7 +77,8 @@ DEVICE void multiply_promoted(Sums &sums, const Seat &seat, const Tile &tile, Ri
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       mma_fence();
-      multiply_block<Width>(partial, seat, ring, block, false);
+#pragma unroll
+      for (int k = 0; k < kTileK; k += kMmaK) multiply_slice<Width>(partial, seat, ring, block, k, false);
       mma_commit();
       mma_wait<0>();
       settle(partial);

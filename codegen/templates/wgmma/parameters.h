@@ -26,9 +26,6 @@ struct Parameters {
   int extent_p, extent_q, k;
   int batch;  // or the number of experts
   int raster, l2_hint, scale_step;
-  int warm_rows, warm_shift;  // of the weights, to fetch before the pipeline starts
-  long long warm_ld;
-  const char *warm;
   double alpha, beta;
   long long ldc, ldd, stride_c, stride_d;
   const void *c, *bias;

@@ -25,7 +25,7 @@ struct Ring {
     if (kSharers > 1) {
       cluster_arrive(), cluster_wait();
     } else {
-      asm volatile("barrier.sync 0;" ::: "memory");
+      asm volatile("bar.sync 0;" ::: "memory");
     }
     if (kSplitK > 1 && !kPartialsInStages) cluster_arrive();  // reduce_partials waits for it
   }

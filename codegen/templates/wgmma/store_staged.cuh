@@ -19,20 +19,24 @@ class Store {
         u32 buffer = smem_base() + kScratchAt + (2 * seat.warpgroup + side_) * kBufferBytes;
         side_ ^= 1;
         bool narrow_tail = !kExchange && octets < 8;
+        // Waits count this thread's own stores, so they hold up only the one that sends them.
+        asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
+        warpgroup_sync(seat.warpgroup);
         fill(buffer, seat, &sums[block][4 * first], octets, narrow_tail);
         publish_to_async();
-        drain();  // the other buffer is free once everyone has passed the barrier
         warpgroup_sync(seat.warpgroup);
         int p = tile.p + seat.first_row + 64 * block, q = tile.q + 8 * first;
-        if (seat.warp == 0 && p < tile.p_end && elected()) {
-          send(narrow_tail ? params.store_tail : params.store, buffer, kExchange ? q : p,
-               kExchange ? tile.q_end : tile.p_end, kExchange ? p : q, kGrouped ? 0 : tile.plane);
+        if (seat.warp == 0 && elected()) {
+          if (p < tile.p_end) {
+            send(narrow_tail ? params.store_tail : params.store, buffer, kExchange ? q : p,
+                 kExchange ? tile.q_end : tile.p_end, kExchange ? p : q, kGrouped ? 0 : tile.plane);
+          }
+          asm volatile("cp.async.bulk.commit_group;" ::: "memory");  // one for each buffer
         }
       }
     }
   }
 
-  // Waits for this thread's own stores, so it holds up the one thread that sends them.
   DEVICE void drain() const { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
  private:
@@ -67,8 +71,7 @@ class Store {
   static DEVICE void send(const TensorMap &map, u32 buffer, int row, int end, int column, int plane) {
     int rows = min(kStoreRows, end - row);
     asm volatile(
-        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, { %2, %3, %4, %5 }], [%1];\n"
-        "cp.async.bulk.commit_group;"
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, { %2, %3, %4, %5 }], [%1];"
         ::"l"(&map), "r"(buffer), "r"(column), "r"(kStoreRows - rows), "r"(row + rows), "r"(plane)
         : "memory");
   }

@@ -100,13 +100,3 @@ class Feed {
   u64 policy_;
   bool idle_ = false;
 };
-
-DEVICE void warm_l2(const Params &params) {
-  u32 index = blockIdx.x * 128 * kConsumers + threadIdx.x, line = index >> params.warm_shift;
-  u32 row = line / kSplitK, steps = (params.k + kTileK - 1) / kTileK;
-  u32 at = steps * (line % kSplitK) / kSplitK * kTileK * kSize + 256 * (index - (line << params.warm_shift));
-  if (row < params.warm_rows && at < params.k * kSize) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;"
-                 ::"r"(smem_base() + kBarriersAt + 368), "l"(params.warm + row * params.warm_ld + at) : "memory");
-  }
-}

@@ -55,7 +55,6 @@ class Wgmma(Family[WgmmaConfig]):
             "raster": (8, 2, 4, 16, 32),
             "l2_hint": (0, 1),
             "persistent": (1, 0),
-            "warm": (0, 1, 2, 3),
             # A kernel that overlaps its own next copy flatters itself, so it is timed without.
             "dependent_launch": (0,),
         }
@@ -97,7 +96,7 @@ class Wgmma(Family[WgmmaConfig]):
             },
             **{
                 key: read.number(key, 0, least=0)
-                for key in ("stages", "width_step", "l2_hint", "warm", "dependent_launch")
+                for key in ("stages", "width_step", "l2_hint", "dependent_launch")
             },
         }
         read.refuse_unread()

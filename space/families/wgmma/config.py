@@ -55,7 +55,6 @@ class WgmmaConfig(Config):
     raster: int = launch_axis()
     l2_hint: int = launch_axis()
     persistent: int = launch_axis()
-    warm: int = launch_axis()
     dependent_launch: int = launch_axis()
 
     @property
@@ -149,10 +148,13 @@ class WgmmaConfig(Config):
         return 0 if self.partials_in_stages else self.partials_bytes
 
     @cached_property
-    def stage_count(self) -> int:
-        """`stages`, or as many as fit when that is 0."""
+    def most_stages(self) -> int:
         room = TARGETS["sm90"].smem_bytes - self.scratch_bytes - BARRIER_BYTES
-        return self.stages or max(2, min(MOST_STAGES, room // self.stage_bytes))
+        return max(2, min(MOST_STAGES, room // self.stage_bytes))
+
+    @property
+    def stage_count(self) -> int:
+        return self.stages or self.most_stages
 
     @property
     def smem_bytes(self) -> int:

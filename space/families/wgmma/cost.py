@@ -1,7 +1,8 @@
-"""An analytic estimate of a `wgmma` kernel's time. Constants are in clock cycles."""
+"""An analytic estimate of a `wgmma` kernel's time."""
 
 import math
 from functools import lru_cache
+from typing import NamedTuple
 
 from tiletune.space.config import Value
 from tiletune.space.cost import ceil_div, memory_us, resident_blocks, soft_max, tiling
@@ -11,10 +12,39 @@ from tiletune.space.target import Hardware
 from tiletune.space.workload import size_counts
 
 
+class Constants(NamedTuple):
+    """In clock cycles and bytes, fitted to H100 timings of the suites in benchmarks/."""
+
+    clock_share: float = 0.806  # of the nominal clock, under the power cap
+    instruction_clocks: float = 25  # the least between two of one warpgroup's instructions
+    smem_rate: float = 165
+    l2_rate: float = 5020  # to all multiprocessors together
+    inbound_rate: float = 157  # into one
+    latency: float = 2060
+    fetch_energy: float = 0.00187  # lost clocks for each byte from the L2
+    step_clocks: float = 0.739
+    fragment_clocks: float = 200  # a step that first loads registers, as in f32 and f64
+    staged_rate: float = 7.77  # outputs a clock
+    direct_rate: float = 1.99
+    ending_clocks: float = 96.4
+    partials_rate: float = 20.4
+    memory_share: float = 0.968
+    overlap: float = 4.74  # how well the blocks' own time hides behind the memory's
+    idle_relief: float = 0.0052  # idle multiprocessors leave power for the others
+    cluster_us: float = 0.0368
+    launch_us: float = 3.08
+
+
+FITTED = Constants()
+
+# Clusters lie within one GPC of 16 or 18 multiprocessors, so larger ones leave some unused.
+_USABLE_SHARE = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132}
+_USABLE_OTHERWISE = 102 / 132
+
+
 def guess_launch(config: Config, problem: Problem) -> dict[str, Value]:
-    return {
-        "l2_hint": int(problem.m <= 512 * (problem.groups or 1) // 1 and problem.kind != "trmm")
-    }
+    """Weights that only a few tiles read should leave the L2 first."""
+    return {"l2_hint": int(problem.kind != "trmm" and problem.m <= 512 * (problem.groups or 1))}
 
 
 @lru_cache(maxsize=4096)
@@ -24,48 +54,61 @@ def _mean_width(problem: Problem, tile: int, step: int) -> float:
     return rows / sum(count * ceil_div(m, tile) for (m, _, _), count in counts)
 
 
-def predict_us(config: Config, problem: Problem, hardware: Hardware) -> float:
+def predict_us(
+    config: Config, problem: Problem, hardware: Hardware, fit: Constants = FITTED
+) -> float:
+    """Each multiprocessor's tiles, step by step, against the memory roofline."""
     cover = tiling(problem, *config.output_tile)
     cluster = config.sharers * config.split_k
-    sms = hardware.sms if cluster <= 2 else hardware.sms * 10 // 11
-    per_sm = cover.tiles * cluster / sms
-    busy = min(1, per_sm)
+    sms = round(hardware.sms * _USABLE_SHARE.get(cluster, _USABLE_OTHERWISE))
+    blocks = cover.tiles * cluster
     if problem.kind == "gemm":
-        per_sm = math.ceil(per_sm)
-    else:
-        per_sm = max(1, per_sm + (0.5 if problem.kind == "grouped" else 0.2))
+        per_sm: float = math.ceil(blocks / sms)
+    else:  # uneven tiles end unevenly
+        per_sm = max(1, blocks / sms + (0.5 if problem.kind == "grouped" else 0.2))
     resident = resident_blocks(hardware, config.threads, config.registers, config.smem_bytes)
     together = min(resident, per_sm)
+    issuers = (1 if config.pingpong else config.consumers) * together
 
-    m, n, k = config.tile_m, float(config.tile_n), config.tile_k
+    m, n, row_bytes = config.tile_m, float(config.tile_n), config.tile_k * config.size
     if config.width_step:
         n = _mean_width(problem, config.tile_n, config.width_step)
-    arithmetic = 2 * m * n * k / hardware.flops_per_clock(problem.dtype)
-    bytes_n = n * k * config.size * config.parts_n
-    bytes_m = m * k * config.size
-    reads = {"f32": 1.5, "f64": 4}.get(config.dtype, 1) * bytes_n * m / 64 + bytes_m
-    shared = (reads + 0.5 * (bytes_m + bytes_n)) / 128
-    used_m, used_n = (cover.columns, cover.rows) if config.exchange else (cover.rows, cover.columns)
-    used_m, used_n = used_m / config.cluster_m, used_n / config.cluster_n
-    if problem.kind == "grouped":
-        used_m, used_n = m, n
-    fetched = (
-        (used_m / config.cluster_n + used_n * config.parts_n / config.cluster_m) * k * config.size
-    )
-    loads = max(fetched * busy * sms / 3400, (used_m + used_n) * k * config.size / 60)
-    latency = 1500 / (config.stage_count - 1) / together
-    alone = (config.consumers == 1 or config.pingpong) and together < 2
-    if alone and (config.promotes or config.dtype == "f64"):
-        arithmetic *= 1.35
-    step = soft_max(arithmetic + 8, shared, loads, latency, sharpness=6)
-    steps = math.ceil(cover.depth / k / config.split_k)
+    loaded_m, loaded_n = float(m), n
+    if problem.kind != "grouped":  # rows beyond the edge are not loaded
+        spans = (cover.columns, cover.rows) if config.exchange else (cover.rows, cover.columns)
+        loaded_m, loaded_n = spans[0] / config.cluster_m, spans[1] / config.cluster_n
+    loaded_n *= config.parts_n
+    fetched = (loaded_m / config.cluster_n + loaded_n / config.cluster_m) * row_bytes
 
-    ending = 300 + m * n / (40 if config.staged_store else 8) / config.split_k
-    if config.split_k > 1:
-        ending += 400 + config.partials_bytes / 10
-    hidden = config.pingpong or together >= 2
-    clocks = per_sm * (steps * step + (0.1 if hidden else 1) * ending) + hidden * ending
+    arithmetic = 2 * m * n * config.tile_k / hardware.flops_per_clock(problem.dtype)
+    if issuers < 2 and (config.promotes or config.dtype == "f64"):
+        arithmetic *= 1.35  # nobody fills the tensor cores while the one consumer adds or loads
+    rereads = {"f32": 3, "f64": 4}.get(config.dtype, 1) * m / 64
+    step = soft_max(
+        arithmetic,
+        m / 64 * row_bytes / 32 * fit.instruction_clocks / issuers,
+        (m + rereads * n) * row_bytes / fit.smem_rate,
+        fetched * min(blocks, sms) / fit.l2_rate,
+        (loaded_m + loaded_n) * row_bytes / fit.inbound_rate,
+        fit.latency / (config.stage_count - 1) / together,
+        sharpness=8,
+    )
+    step += fetched * fit.fetch_energy + fit.step_clocks
+    step += fit.fragment_clocks * (config.size > 2)
+    steps = math.ceil(cover.depth / config.tile_k / config.split_k)
+
+    # Straight from registers, 16-bit outputs fill only half of each sector that they touch.
+    rate = fit.staged_rate if config.staged_store or config.size > 2 else fit.direct_rate
+    ending = fit.ending_clocks + loaded_m * loaded_n / config.parts_n / rate / config.split_k
+    ending += config.partials_bytes / fit.partials_rate
+    hidden = (config.pingpong or together >= 2) and config.size <= 2
+    clocks = per_sm * steps * step + (0 if hidden else (per_sm - 1) * ending)
     if problem.kind == "trmm":
-        clocks = max(clocks, cover.longest / k * step)
-    busy_us = clocks / (hardware.clock_mhz * 0.85)
-    return soft_max(busy_us, memory_us(problem, hardware), sharpness=5) + 2.5 + 0.2 * (cluster > 1)
+        clocks = max(clocks, cover.longest / config.tile_k * step)
+    clock_mhz = hardware.clock_mhz * fit.clock_share
+    busy_us = clocks / clock_mhz * min(1, blocks / per_sm / hardware.sms) ** fit.idle_relief
+    streaming_us = memory_us(problem, hardware) * fit.memory_share
+    fixed_us = ending / clock_mhz + fit.launch_us + fit.cluster_us * (cluster > 1)
+    time_us = soft_max(busy_us, streaming_us, sharpness=fit.overlap) + fixed_us
+    # With one tile a block, ping-pong is a lone consumer and an idle one: nothing new to try.
+    return time_us * (1.1 if config.pingpong and per_sm <= 1 else 1)

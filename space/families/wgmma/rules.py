@@ -192,6 +192,14 @@ def every_split_has_work(config: Config, problem: Problem) -> str | None:
     return None
 
 
+@problem_rule
+def stages_differ_from_automatic(config: Config, problem: Problem) -> str | None:
+    """A search should not meet one kernel under two names."""
+    if config.stages == config.most_stages:
+        return f"{config.stages} stages are as many as fit, which stages=0 already gives"
+    return None
+
+
 RULES = (
     needs_hopper,
     type_is_served,
@@ -210,4 +218,5 @@ RULES = (
     groups_are_experts,
     tma_can_address,
     every_split_has_work,
+    stages_differ_from_automatic,
 )

@@ -1,0 +1,59 @@
+"""compute-sanitizer on one `wgmma` kernel of each structure. Run as a script, it launches them."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness import build
+from samples import awkward_problems, sample_configs
+
+from tiletune.runner.device import find_device
+from tiletune.runner.driver import Memory
+from tiletune.runner.launch import Kernel
+from tiletune.runner.operands import Operands
+from tiletune.runner.support import Support
+from tiletune.space.families import FAMILIES
+from tiletune.studies.machine import find_machine
+
+
+def structures():
+    target, found = find_machine().target, {}
+    for problem in awkward_problems():
+        for c in sample_configs(FAMILIES["wgmma"], problem, target, 9):
+            loop = (c.problem, c.size, c.promotes, c.pingpong, c.width_step > 0, c.sharers > 1)
+            ending = (c.problem, c.exchange, c.staged_store, c.split_k > 1, c.partials_in_stages)
+            for structure in (loop, ending):
+                found.setdefault(structure, (problem.row_major, c))
+    return list(dict.fromkeys(found.values()))
+
+
+@pytest.mark.gpu
+def test_memcheck_is_clean():
+    sanitizer = shutil.which("compute-sanitizer")
+    if sanitizer is None or find_device().capability != 90:
+        pytest.skip("needs compute-sanitizer and an sm90 GPU")
+    build([config for _, config in structures()])
+    done = subprocess.run(
+        [sanitizer, "--tool=memcheck", "--error-exitcode=1", sys.executable, __file__],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    print(done.stdout[-3000:])
+    assert done.returncode == 0, done.stderr
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
+
+
+if __name__ == "__main__":
+    support, chosen = Support(find_device()), structures()
+    for (problem, config), built in zip(chosen, build([c for _, c in chosen]), strict=True):
+        memory, kernel = Memory(), Kernel(built, config.launch_options)
+        arguments = Operands(problem, support, memory, rotate=False).arguments(0)
+        arguments.workspace = memory.allocate(kernel.workspace_bytes(arguments))
+        kernel.launch(arguments, support.stream.handle)
+        support.stream.synchronize()
+        memory.free()
+    print(f"launched {len(chosen)} kernels")
