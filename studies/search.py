@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from tiletune.runner.evaluator import Evaluator
 from tiletune.runner.result import Standing
 from tiletune.space.config import Config
-from tiletune.space.families import config_from_key
+from tiletune.space.families import config_from_key, find_family
 from tiletune.studies.progress import Progress
-from tiletune.studies.records import Final, History, KernelRecord
+from tiletune.studies.records import Final, History, KernelRecord, TrialRecord
 from tiletune.studies.sampler import LegalRowSampler
 from tiletune.studies.store import Study
 
-FINALISTS = 5
+FASTEST_FINALISTS, OTHER_FINALISTS = 3, 3
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,29 @@ def _screen(
 def _choose_winner(study: Study, evaluator: Evaluator) -> None:
     """Screening is too noisy to pick a winner. If every finalist fails, the next ones come up."""
     history = study.history
-    while not history.settled and (finalists := history.ranked[:FINALISTS]):
+    while not history.settled and (finalists := _finalists(history)):
         configs = [config_from_key(trial.kernel.config) for trial in finalists]
         comparison = evaluator.compare(history.problem, configs)
         numbers = tuple(trial.number for trial in finalists)
         study.add_final(Final(len(history.screened), numbers, comparison))
+
+
+def _finalists(history: History) -> list[TrialRecord]:
+    """The fastest kernels, and then the fastest of other niches, each with its best launch.
+
+    Screening is in short bursts. Under the sustained load of a final the power cap bites harder,
+    and another shape of tile may win.
+    """
+    best_launches = {trial.kernel.kernel: trial for trial in reversed(history.ranked)}
+    chosen: list[TrialRecord] = []
+    niches = set()
+    for trial in sorted(best_launches.values(), key=lambda trial: trial.result.score_us):
+        config = config_from_key(trial.kernel.config)
+        niche = (config.family, find_family(config.family).niche(config))
+        if len(chosen) < FASTEST_FINALISTS or niche not in niches:
+            chosen.append(trial)
+            niches.add(niche)
+    return chosen[: FASTEST_FINALISTS + OTHER_FINALISTS]
 
 
 def _outcome(history: History) -> str:

@@ -59,8 +59,6 @@ struct Ring {
 
 // The producer warp: it runs ahead of the consumers, from one tile into the next.
 DEVICE void produce(const Params &params) {
-  // Weights that are read once should not push activations out of the L2.
-  u64 keep = cache_policy(false), weights = cache_policy(params.l2_hint);
   Ring ring;
   Tile tile;
   Scheduler scheduler(params);
@@ -68,10 +66,10 @@ DEVICE void produce(const Params &params) {
   Ring::await_init();
   for (; more; more = scheduler.next(tile)) {
     Feed<true> p(params.p, params.p_edge, kTileP, tile.p, params.extent_p,
-                 kGrouped && !kExchange ? 0 : tile.plane, kExchange ? weights : keep);
+                 kGrouped && !kExchange ? 0 : tile.plane, kExchange && params.l2_hint);
     Feed<false> q(params.q[kWidths > 1 ? tile.width / kWidthStep - 1 : 0], params.q_edge,
                   tile.width, tile.q, params.extent_q,
-                  kGrouped && kExchange ? 0 : tile.plane * kPartsQ, kExchange ? keep : weights);
+                  kGrouped && kExchange ? 0 : tile.plane * kPartsQ, !kExchange && params.l2_hint);
 #pragma unroll 1
     for (int step = 0; step < tile.steps; ++step, ring.advance()) {
       ring.wait_empty();

@@ -4,30 +4,26 @@ DEVICE void prefetch_map(const TensorMap &map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-DEVICE u64 cache_policy(bool evict_first) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return evict_first ? first : normal;
-}
-
 // Copies a box into this block, or into the blocks in the mask `sharers`. What lies outside the
 // tensor arrives as zeros, and counts towards the barrier's bytes all the same.
+//
+// A load that is not to be evicted first carries no hint at all. An `evict_normal` policy is not
+// the default: it slowed kernels whose blocks share operands by up to a third.
 template <int Sharers>
 DEVICE void load_box(const TensorMap &map, u32 to, u32 barrier, int x, int y, int z, u16 sharers,
-                     u64 policy) {
-  if (Sharers == 1) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".L2::cache_hint [%0], [%1, { %3, %4, %5 }], [%2], %6;"
-        ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "l"(policy) : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster.L2::cache_hint [%0], [%1, { %3, %4, %5 }], [%2], %6, %7;"
-        ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "h"(sharers),
-        "l"(policy) : "memory");
-  }
+                     bool evict_first) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+#define LOAD_BOX(options, operands)                                                             \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"    \
+               options " [%0], [%1, { %3, %4, %5 }], [%2]" operands ";"                         \
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "h"(sharers),        \
+               "l"(policy) : "memory")
+  if (Sharers == 1 && !evict_first) LOAD_BOX("", "");
+  if (Sharers == 1 && evict_first) LOAD_BOX(".L2::cache_hint", ", %7");
+  if (Sharers > 1 && !evict_first) LOAD_BOX(".multicast::cluster", ", %6");
+  if (Sharers > 1 && evict_first) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %6, %7");
+#undef LOAD_BOX
 }
 
 // An operand's tile in a stage: lines of 128 bytes, with their 16-byte vectors swizzled.
@@ -63,8 +59,8 @@ class Feed {
   // load one. So the share that crosses the edge has a map of its own, with a shorter box, and
   // the rows beyond keep whatever they held: they only reach outputs that are never stored.
   DEVICE Feed(const TensorMap &map, const TensorMap &edge, int rows, int first, int extent,
-              int plane, u64 policy)
-      : map_(&map), first_(first), plane_(plane), policy_(policy) {
+              int plane, bool evict_first)
+      : map_(&map), first_(first), plane_(plane), evict_first_(evict_first) {
     int share = (kKMajor ? rows : kTileK) / kSharers;
     part_ = share * (IsP ? rank_along_q() : rank_along_p());
     if (kClips) {
@@ -85,7 +81,7 @@ class Feed {
     for (u32 along = 0; along < (kKMajor ? kTileK : kRows); along += Layout::kLine) {
       u32 to = tile + (kKMajor ? Layout::offset(0, along) : Layout::offset(along, 0)) + part_ * 128;
       load_box<kSharers>(*map_, to, barrier, (kKMajor ? k : first_) + along,
-                         (kKMajor ? first_ : k) + part_, plane_ + part, sharers, policy_);
+                         (kKMajor ? first_ : k) + part_, plane_ + part, sharers, evict_first_);
     }
   }
 
@@ -97,6 +93,5 @@ class Feed {
 
   const TensorMap *map_;
   int first_, plane_, part_;
-  u64 policy_;
-  bool idle_ = false;
+  bool evict_first_, idle_ = false;
 };

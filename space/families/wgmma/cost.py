@@ -13,18 +13,18 @@ from tiletune.space.workload import size_counts
 
 
 class Constants(NamedTuple):
-    """In clock cycles and bytes, fitted to H100 timings of the suites in benchmarks/."""
+    """In clock cycles and bytes, fitted roughly to H100 timings of the suites in benchmarks/."""
 
-    clock_share: float = 0.806  # of the nominal clock, under the power cap
+    clock_share: float = 0.74  # of the nominal clock, under the power cap
     instruction_clocks: float = 25  # the least between two of one warpgroup's instructions
     smem_rate: float = 165
-    l2_rate: float = 5020  # to all multiprocessors together
+    l2_rate: float = 6000  # to all multiprocessors together
     inbound_rate: float = 157  # into one
-    latency: float = 2060
-    fetch_energy: float = 0.00187  # lost clocks for each byte from the L2
+    latency: float = 1850
+    fetch_energy: float = 0.0014  # lost clocks for each byte from the L2
     step_clocks: float = 0.739
     fragment_clocks: float = 200  # a step that first loads registers, as in f32 and f64
-    staged_rate: float = 7.77  # outputs a clock
+    staged_rate: float = 9  # outputs a clock
     direct_rate: float = 1.99
     ending_clocks: float = 96.4
     partials_rate: float = 20.4
@@ -43,8 +43,9 @@ _USABLE_OTHERWISE = 102 / 132
 
 
 def guess_launch(config: Config, problem: Problem) -> dict[str, Value]:
-    """Weights that only a few tiles read should leave the L2 first."""
-    return {"l2_hint": int(problem.kind != "trmm" and problem.m <= 512 * (problem.groups or 1))}
+    """Weights that only one row of tiles reads should leave the L2 first."""
+    rows = problem.m / (problem.groups or 1)
+    return {"l2_hint": int(problem.kind != "trmm" and rows <= max(128, config.output_tile[0] / 2))}
 
 
 @lru_cache(maxsize=4096)
