@@ -23,9 +23,11 @@ TRIANGLE_CHOICES = {
 LAYOUT_NAMES = {"r": "row", "c": "col"}
 SCALES = ("tensor", "row")
 MAX_EXTENT = 2**31 - 1  # kernels index rows and columns with int32
+ROUTINGS = 3  # of a problem with experts; each takes a reference of its own on the GPU
 
 Size = tuple[int, int, int]
 
+_JSON_COLUMNS = ("sizes", "expert_counts")
 _OPPOSITE = {
     "r": "c",
     "c": "r",
@@ -55,7 +57,10 @@ class Problem:
         scales: How an fp8 product is scaled, by f32 factors: `tensor` has one for A and one for
             B (for each expert); `row`, the default, has one for each row of A and column of B.
         fast_accum: Whether fp8 sums may stay in the tensor cores, which keep about 14 bits.
+        expert_counts: Up to three records of the rows that each expert received (experts). They
+            replace the synthetic routings; one whose sum is not m gives the experts' popularity.
         name: A label for tables. It takes no part in comparisons.
+        weight: How often the problem occurs. It takes no part in comparisons either.
     """
 
     kind: str
@@ -77,7 +82,9 @@ class Problem:
     trans: bool = False
     scales: str | None = None
     fast_accum: bool = False
+    expert_counts: tuple[tuple[int, ...], ...] = ()
     name: str | None = field(default=None, compare=False)
+    weight: float = field(default=1.0, compare=False)
 
     @classmethod
     def gemm(cls, m: int, n: int, k: int, **options: Any) -> Problem:
@@ -110,13 +117,14 @@ class Problem:
     def from_row(cls, row: Mapping[str, Any]) -> Problem:
         """The problem of a table's row."""
         values = {f.name: row[f.name] for f in fields(cls) if row.get(f.name) is not None}
-        values["sizes"] = json.loads(values.get("sizes", "[]"))
+        values |= {key: json.loads(values.get(key, "[]")) for key in _JSON_COLUMNS}
         return cls(row["problem"], **values)
 
     def to_row(self) -> dict[str, Any]:
         """The problem as flat columns."""
         row = {f.name: getattr(self, f.name) for f in fields(self)}
-        row["sizes"] = json.dumps(self.sizes, separators=(",", ":")) if self.sizes else None
+        for key in _JSON_COLUMNS:
+            row[key] = json.dumps(row[key], separators=(",", ":")) if row[key] else None
         return {"problem": row.pop("kind"), **row}
 
     def __post_init__(self) -> None:
@@ -125,9 +133,12 @@ class Problem:
         normal: dict[str, Any] = {
             key: _extent(key, getattr(self, key)) for key in ("m", "n", "k", "batch")
         }
-        normal |= {key: _finite(key, getattr(self, key)) for key in ("alpha", "beta")}
+        normal |= {key: _finite(key, getattr(self, key)) for key in ("alpha", "beta", "weight")}
+        if normal["weight"] < 0:
+            raise TiletuneError(f"weight is {self.weight!r}; it must be 0 or more")
         normal |= {key: bool(getattr(self, key)) for key in ("bias", "trans", "fast_accum")}
         normal["sizes"] = tuple(map(_group_size, self.sizes))
+        normal["expert_counts"] = _expert_counts(self.expert_counts)
         layout = str(self.layout)
         normal["layout"] = layout[:2] if layout[2:] == "r" else layout
         require_choice("layout", normal["layout"], LAYOUTS)
@@ -164,6 +175,13 @@ class Problem:
         if len(self.layout) == 3 and (self.bias or self.has_experts):
             what = "a bias" if self.bias else "experts"
             raise TiletuneError(f"{what} needs a row-major output; use layout {self.layout[:2]}")
+        if self.expert_counts and not self.has_experts:
+            raise TiletuneError("expert_counts applies to experts alone; leave it out")
+        for counts in self.expert_counts:
+            if len(counts) != self.groups:
+                raise TiletuneError(
+                    f"a record has {len(counts)} counts for {self.groups} experts; give one each"
+                )
         order = self.m if self.side == "left" else self.n
         if self.kind == "trmm" and self.k != order:
             raise TiletuneError(
@@ -226,6 +244,7 @@ class Problem:
             shape = f"{self.groups} sizes within {shape}"
         notes = {
             f"{self.groups} experts": self.has_experts,
+            "recorded routing": self.expert_counts,
             f"batch {self.batch}": self.batch != 1,
             f"alpha {self.alpha:g}": self.alpha != 1,
             f"beta {self.beta:g}": self.beta != 0,
@@ -257,6 +276,19 @@ def _group_size(size: Iterable[int]) -> Size:
     except (TypeError, ValueError):
         raise TiletuneError(f"a group's size is {size!r}; give it as (m, n, k)") from None
     return _extent("m", m, least=0), _extent("n", n), _extent("k", k)
+
+
+def _expert_counts(records: Iterable[Iterable[int]]) -> tuple[tuple[int, ...], ...]:
+    try:
+        found = tuple(tuple(map(operator.index, counts)) for counts in records)
+    except TypeError:
+        found = ((),)
+    if len(found) > ROUTINGS or not all(any(counts) and min(counts) >= 0 for counts in found):
+        raise TiletuneError(
+            f"expert_counts must be at most {ROUTINGS} lists of whole numbers, none negative and "
+            f"not all 0, such as [[5, 0, 3]]"
+        )
+    return found
 
 
 def _finite(key: str, value: Any) -> float:

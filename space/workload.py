@@ -2,12 +2,12 @@
 
 import random
 from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 
 from tiletune.space.dtypes import DTYPES
-from tiletune.space.problem import Problem, Size
+from tiletune.space.problem import ROUTINGS, Problem, Size
 
-ROUTINGS = 3
 _DRAWS = 1 << 16  # beyond this many rows the draw is scaled up, which keeps it quick
 
 
@@ -15,23 +15,33 @@ _DRAWS = 1 << 16  # beyond this many rows the draw is scaled up, which keeps it 
 def routings(problem: Problem) -> tuple[tuple[Size, ...], ...]:
     """The (m, n, k) of each group, for each routing. Only experts have more than one routing.
 
-    An expert's popularity falls as 1/sqrt(rank), and each routing ranks the experts anew. The
-    draw is seeded by the sizes alone, so every run sees the same routings.
+    Without recorded counts, an expert's popularity falls as 1/sqrt(rank), and each routing ranks
+    the experts anew. A record of m rows is a routing as it stands. From any other, m rows are
+    drawn: scaling it down would spread a small batch more evenly than a router does. The draw is
+    seeded by the sizes alone, so every run sees the same routings.
     """
     if not problem.has_experts:
         return (problem.sizes or ((problem.m, problem.n, problem.k),),)
     groups = problem.groups or 1
     rng = random.Random(f"{problem.m}/{groups}")
-    popularity = [rank**-0.5 for rank in range(1, groups + 1)]
-    draws = min(problem.m, _DRAWS)
-    found = []
-    for _ in range(ROUTINGS):
-        rng.shuffle(popularity)
-        drawn = Counter(rng.choices(range(groups), popularity, k=draws))
-        rows = [drawn[expert] * problem.m // draws for expert in range(groups)]
-        rows[rows.index(max(rows))] += problem.m - sum(rows)
-        found.append(tuple((m, problem.n, problem.k) for m in rows))
-    return tuple(found)
+    found = [
+        counts if sum(counts) == problem.m else _draw(problem.m, counts, rng)
+        for counts in problem.expert_counts
+    ]
+    if not found:
+        popularity = [rank**-0.5 for rank in range(1, groups + 1)]
+        for _ in range(ROUTINGS):
+            rng.shuffle(popularity)
+            found.append(_draw(problem.m, popularity, rng))
+    return tuple(tuple((m, problem.n, problem.k) for m in rows) for rows in found)
+
+
+def _draw(m: int, popularity: Sequence[float], rng: random.Random) -> tuple[int, ...]:
+    experts, draws = range(len(popularity)), min(m, _DRAWS)
+    drawn = Counter(rng.choices(experts, popularity, k=draws))
+    rows = [drawn[expert] * m // draws for expert in experts]
+    rows[rows.index(max(rows))] += m - sum(rows)
+    return tuple(rows)
 
 
 @lru_cache(maxsize=256)

@@ -35,6 +35,8 @@ _PROBLEM = _columns(
     (_FLAG, "trans"),
     (_TEXT, "scales"),
     (_FLAG, "fast_accum"),
+    (_TEXT, "expert_counts"),
+    (_REAL, "weight"),
     (_TEXT, "arch family"),
 )
 _KERNEL = _columns(

@@ -71,6 +71,13 @@ def test_a_problem_survives_its_row(problem):
         (lambda: Problem.trmm(4, 4, beta=1), "beta applies to gemm and grouped"),
         (lambda: Problem("trmm", 4, 8, 8), "is 4x4, but k is 8"),
         (lambda: Problem.experts(8, 8, 8, 0), "groups is 0"),
+        (lambda: Problem.gemm(1, 1, 1, weight=-1), "weight is -1"),
+        (lambda: Problem.gemm(1, 1, 1, expert_counts=[[1]]), "applies to experts"),
+        (lambda: Problem.experts(8, 8, 8, 3, expert_counts=[[4, 4]]), "2 counts for 3 experts"),
+        (lambda: Problem.experts(8, 8, 8, 2, expert_counts=[4, 4]), "lists of whole numbers"),
+        (lambda: Problem.experts(8, 8, 8, 2, expert_counts=[[0, 0]]), "not all 0"),
+        (lambda: Problem.experts(8, 8, 8, 2, expert_counts=[[9, -1]]), "none negative"),
+        (lambda: Problem.experts(8, 8, 8, 2, expert_counts=[[4, 4]] * 4), "at most 3"),
         (lambda: Problem.grouped([]), "at least one"),
         (lambda: Problem.grouped([(1, 2)]), r"give it as \(m, n, k\)"),
     ],
@@ -91,6 +98,30 @@ def test_routings_are_skewed_and_differ():
     first, second, _ = ([m for m, _, _ in r] for r in routings(Problem.experts(8192, 8, 8, 128)))
     assert first != second
     assert max(first) > 4 * 8192 / 128
+
+
+def rows_of(problem):
+    return [[m for m, _, _ in routing] for routing in routings(problem)]
+
+
+def test_synthetic_routings_are_the_same_in_every_release():
+    assert rows_of(Problem.experts(40, 8, 8, 4)) == [[9, 11, 10, 10], [7, 12, 12, 9], [9, 8, 4, 19]]
+
+
+def test_a_record_of_m_rows_is_the_routing_and_any_other_gives_the_popularity():
+    problem = Problem.experts(1000, 8, 8, 3, expert_counts=[[990, 0, 10], [0, 9 << 40, 1 << 40]])
+    exact, drawn = rows_of(problem)
+    assert exact == [990, 0, 10]
+    assert (drawn[0], sum(drawn)) == (0, 1000)
+    assert drawn[1] == pytest.approx(900, abs=40)
+    assert len(place(problem, 50 << 20).routings) == 2
+
+
+def test_counts_tell_problems_apart_and_weights_do_not():
+    plain = Problem.experts(8, 8, 8, 2)
+    recorded = Problem.experts(8, 8, 8, 2, expert_counts=[[7, 1]], weight=3)
+    assert recorded != plain == Problem.experts(8, 8, 8, 2, weight=3)
+    assert Problem.from_row(recorded.to_row()).to_row() == recorded.to_row()
 
 
 def test_only_the_weights_of_busy_experts_count_as_traffic():

@@ -33,19 +33,37 @@ class Table:
 
         Nearness is by ratio, and a tie goes to the larger m. The rest of the problem must be the
         same, apart from the values of alpha and of a beta other than 0. A row whose kernel may
-        need a wider alignment than this m gives is passed over.
+        need a wider alignment than this m gives is passed over. Experts match whatever routing they
+        were tuned on; at one m, the problem's own counts come first, then any recorded ones.
         """
         have = alignments(problem.row_major)
         usable = [
-            (abs(math.log(tuned.m / problem.m)), -tuned.m, index, row)
+            (
+                abs(math.log(tuned.m / problem.m)),
+                -tuned.m,
+                _routing_rank(tuned, problem),
+                index,
+                row,
+            )
             for index, (tuned, row) in enumerate(self._rows.get(_apart_from_m(problem), ()))
             if all(need <= got for need, got in zip(alignments(tuned.row_major), have, strict=True))
         ]
         return min(usable)[-1] if usable else None
 
 
+def _routing_rank(tuned: Problem, asked: Problem) -> tuple[bool, bool]:
+    return not tuned.expert_counts, tuned.expert_counts != asked.expert_counts
+
+
 def _apart_from_m(problem: Problem) -> Hashable:
-    free = {"m", "name", "alpha", *(["k"] if problem.side == "left" else [])}
+    free = {
+        "m",
+        "name",
+        "weight",
+        "alpha",
+        "expert_counts",
+        *(["k"] if problem.side == "left" else []),
+    }
     row = problem.to_row() | {"beta": problem.beta != 0}
     return tuple(value for key, value in row.items() if key not in free)
 
