@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tiletune
-from tiletune.cli import doctor, results, run, space
+from tiletune.cli import doctor, results, run, shapes, space
 from tiletune.errors import TiletuneError
 
 BAD_INPUT = 2
@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 for command in (
     run.run,
+    shapes.shapes,
     space.space,
     space.emit,
     results.show,

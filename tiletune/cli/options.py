@@ -1,5 +1,6 @@
 """The options that several commands share, and the problems that they describe."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -16,6 +17,9 @@ def _option(name: str, metavar: str | None, text: str) -> Any:
 
 
 Kind = Annotated[str, _option("--problem", "KIND", "gemm, grouped or trmm.")]
+KindOrFilter = Annotated[
+    str | None, _option("--problem", "KIND", "gemm, grouped or trmm. With a file, only a filter.")
+]
 Arch = Annotated[
     str, _option("--arch", "ARCH", "The architecture to deploy on: sm80, ...; default: the GPU's.")
 ]
@@ -27,6 +31,23 @@ Shapes = Annotated[
         "Repeatable; trmm takes MxN. For grouped: with --groups, each is a problem of M rows in "
         "all; without, they are the groups of one problem.",
     ),
+]
+Model = Annotated[
+    Path | None, _option("--model", "FILE", "A Hugging Face config.json, or its folder.")
+]
+ShapeFiles = Annotated[
+    list[Path] | None,
+    _option("--shapes", "FILE", "Repeatable: a list, a TunableOp or CUTLASS file, a cuBLASLt log."),
+]
+Tokens = Annotated[
+    list[str] | None,
+    _option("--tokens", "N,N,...", "A model's tokens in a step; default: 1,16,128,1024."),
+]
+Tp = Annotated[int, _option("--tp", "N", "A model's ranks of tensor parallelism; default: 1.")]
+Ep = Annotated[int, _option("--ep", "N", "A model's ranks of expert parallelism; default: 1.")]
+ExpertCounts = Annotated[
+    Path | None,
+    _option("--expert-counts", "FILE", "Recorded rows of each expert, for the routings."),
 ]
 Groups = Annotated[int | None, _option("--groups", "N", "The number of experts (grouped).")]
 Batch = Annotated[int, _option("--batch", "N", "Products of the same size (gemm).")]

@@ -2,20 +2,33 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tiletune.cli import options as o
+from tiletune.cli.shapes import describe, read_files
 from tiletune.errors import TiletuneError
+from tiletune.space.families import find_family, legal_spaces
+from tiletune.space.family import Axes
+
+if TYPE_CHECKING:
+    from tiletune.inputs.reading import Reading
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
+_DEFAULTS = {"batch": 1, "alpha": 1.0, "beta": 0.0, "tp": 1, "ep": 1}
 
 
 def run(
-    problem: o.Kind,
+    problem: o.KindOrFilter = None,
     arch: o.Arch = "auto",
     shape: o.Shapes = None,
+    shapes: o.ShapeFiles = None,
+    model: o.Model = None,
+    tokens: o.Tokens = None,
+    tp: o.Tp = 1,
+    ep: o.Ep = 1,
+    expert_counts: o.ExpertCounts = None,
     groups: o.Groups = None,
     batch: o.Batch = 1,
     dtype: o.Dtype = None,
@@ -48,24 +61,32 @@ def run(
     json: o.Json = False,
 ) -> None:
     """Tune kernels. The same command again resumes."""
-    problems = o.make_problems(
-        problem,
-        shape,
-        groups,
-        batch=batch,
-        dtype=dtype,
-        layout=layout,
-        bias=bias,
-        alpha=alpha,
-        beta=beta,
-        side=side,
-        fill=fill,
-        diag=diag,
-        trans=trans,
-        scales=scales,
-        fast_accum=fast_accum,
-    )
     narrowed, time_s = o.narrowed_axes(op_class), _parse_duration(time)
+    any_source = {"dtype": dtype, "layout": layout, "bias": bias, "alpha": alpha, "beta": beta}
+    any_source |= {"scales": scales, "fast_accum": fast_accum}
+    shape_only = {"batch": batch, "side": side, "fill": fill, "diag": diag, "trans": trans}
+    if files := [*([model] if model else []), *(shapes or ())]:
+        _refuse(
+            shape_only | {"shape": shape, "groups": groups},
+            "does not go with a file; leave it out, or make it a column of a list of shapes",
+        )
+        reading = read_files(files, problem, tokens, tp, ep, expert_counts, _given(any_source))
+        _skip_unservable(reading, arch, require_gpu, family or [], narrowed)
+        problems, preface = reading.problems, describe(reading)
+        if not problems:
+            raise TiletuneError("\n".join(["nothing is left to tune.", *preface]))
+    else:
+        _refuse({"tokens": tokens, "tp": tp, "ep": ep}, "describes a model; add --model FILE")
+        if problem is None:
+            raise TiletuneError(
+                "say what to tune: --problem gemm, grouped or trmm, --model FILE, or --shapes FILE"
+            )
+        problems = o.make_problems(problem, shape, groups, **any_source, **shape_only)
+        preface = [] if shape else [f"No --shape given: tuning {o.DEFAULTS[problem][0]}."]
+        if expert_counts is not None:
+            from tiletune.inputs.expert_counts import ExpertCounts
+
+            problems = ExpertCounts(expert_counts).fit(problems)
 
     from tiletune.cli.display import live_progress
     from tiletune.cli.printing import print_table
@@ -83,7 +104,6 @@ def run(
         seed=seed,
         require_gpu=require_gpu,
     )
-    preface = [] if shape else [f"No --shape given: tuning {o.DEFAULTS[problem][0]}."]
     with live_progress() as progress:
         try:
             outcome = studies.run(request, progress, preface)
@@ -100,6 +120,42 @@ def run(
     if outcome.best.num_rows < len(set(problems)):
         progress.note("Some problems have no working kernel; `tune show --trials` says why.")
         raise typer.Exit(1)
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that are not at their defaults."""
+    return {
+        name: value
+        for name, value in options.items()
+        if value is not None and value is not False and value != _DEFAULTS.get(name, [])
+    }
+
+
+def _refuse(options: dict[str, Any], why: str) -> None:
+    if given := _given(options):
+        raise TiletuneError(f"--{next(iter(given))} {why}")
+
+
+def _skip_unservable(
+    reading: "Reading", arch: str, require_gpu: bool, families: list[str], narrowed: Axes
+) -> None:
+    """One problem that this target cannot run must not stop the rest of a file."""
+    from tiletune.inputs.entry import Skip
+    from tiletune.studies.machine import find_machine
+
+    machine, kept = find_machine(arch, require_gpu), []
+    for name in families:
+        find_family(name)
+    for problem in reading.problems:
+        try:
+            machine.require_memory(problem)
+            legal_spaces(problem, machine.target, families, narrowed)
+        except TiletuneError as error:
+            reason = " ".join(line.strip() for line in str(error).splitlines()[:2])
+            reading.skipped.append(Skip(problem.name or problem.kind, reason))
+        else:
+            kept.append(problem)
+    reading.problems = kept
 
 
 def _parse_duration(text: str | None) -> float | None:

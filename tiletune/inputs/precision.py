@@ -1,0 +1,72 @@
+"""Element types by the names that other tools give them, and whether we can tune them."""
+
+import re
+from dataclasses import dataclass
+
+from tiletune.inputs.source import Source
+from tiletune.inputs.values import label, plain
+from tiletune.space.dtypes import DTYPES
+
+_SPELLINGS = {
+    "f16": "fp16 float16 half r16f f16r h",
+    "bf16": "bfloat16 bfp16 r16bf bf16r",
+    "tf32": "tfloat32 tensorfloat32",
+    "f32": "fp32 float32 float single r32f f32r s",
+    "f64": "fp64 float64 double r64f f64r d",
+    "e4m3": "fp8 f8 float8 fp8e4m3 f8e4m3 fe4m3 e4m3fn fp8e4m3fn float8e4m3 float8e4m3fn "
+    "floate4m3 r8fe4m3",
+    "e5m2": "bf8 fp8e5m2 f8e5m2 fe5m2 float8e5m2 floate5m2 r8fe5m2",
+}
+_NAMES = {each: name for name, others in _SPELLINGS.items() for each in (name, *others.split())}
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What a file says of a problem's numbers.
+
+    Attributes:
+        dtype: One of ours; None if the file names none, or there is an obstacle.
+        scales, fast_accum: As in `Problem`. They count only if the type that is tuned is fp8.
+        obstacle: Why the problem cannot be tuned in the file's own type.
+    """
+
+    dtype: str | None = None
+    scales: str | None = None
+    fast_accum: bool = False
+    obstacle: str | None = None
+
+
+def dtype_name(written: object) -> str:
+    """Our name for a type, or the name as it was written."""
+    bare = re.sub(r"^(torch\.|np\.|numpy\.|cuda_|c10::|at::|cutlass::)|_t$", "", plain(written))
+    return _NAMES.get(re.sub(r"[\s_-]", "", bare), label(written))
+
+
+def of_operands(
+    a: object, b: object, scales: str | None = None, fast_accum: bool = False
+) -> Precision:
+    first, second = dtype_name(a), dtype_name(b)
+    for name in (first, second):
+        if name not in DTYPES:
+            return Precision(obstacle=f"no kernel takes the type {name}")
+    if first != second:
+        return Precision(obstacle=f"no kernel multiplies {first} by {second}")
+    return Precision(first, scales, fast_accum)
+
+
+def note_other_types(
+    source: Source, precision: Precision, output: object = None, accumulator: object = None
+) -> None:
+    """Our kernels have one output type and one accumulator for each type of input."""
+    if precision.dtype is None:
+        return
+    ours = DTYPES[precision.dtype]
+    for role, theirs, tuned in (
+        ("output", output, ours.output),
+        ("accumulator", accumulator, ours.accumulator),
+    ):
+        if theirs is not None and dtype_name(theirs) not in (tuned, "void", "tf32"):
+            source.note(
+                f"the {role} of {ours.name} products is {dtype_name(theirs)} in the file, and is "
+                f"tuned as {tuned}"
+            )

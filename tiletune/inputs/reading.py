@@ -1,0 +1,147 @@
+"""From files to the problems of a run: tokens and overrides applied, and repeats merged."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tiletune.errors import TiletuneError, require_choice
+from tiletune.inputs import limits
+from tiletune.inputs.entry import Entry, Skip
+from tiletune.inputs.expert_counts import ExpertCounts
+from tiletune.inputs.formats import read_entries
+from tiletune.inputs.model.linear import Sharding
+from tiletune.inputs.source import Source, located
+from tiletune.space.dtypes import DTYPES
+from tiletune.space.problem import KINDS, LAYOUTS, SCALES, Problem
+
+DEFAULT_TOKENS = (1, 16, 128, 1024)
+_MOST_NAMES = 4
+_KINDS_WITH = {"bias": ("gemm",), "beta": ("gemm", "grouped"), "alpha": KINDS, "layout": KINDS}
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user says beside the files.
+
+    Attributes:
+        kind: The only kind of problem to keep.
+        overrides: Values of `dtype`, `scales`, `fast_accum`, `layout`, `alpha`, `beta` and
+            `bias`. Each replaces the file's, in the problems that it applies to.
+    """
+
+    tokens: tuple[int, ...] = ()
+    sharding: Sharding = field(default_factory=Sharding)
+    kind: str | None = None
+    expert_counts: Path | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        given = {"problem": self.kind, **self.overrides}
+        allowed = {"problem": KINDS, "dtype": DTYPES, "scales": SCALES, "layout": LAYOUTS}
+        for name, values in allowed.items():
+            if (value := given.get(name)) is not None:
+                require_choice(name, value[:2] if value[2:] == "r" else value, values)
+
+
+@dataclass
+class Reading:
+    """Distinct problems in the order of the files, what was skipped, and what was assumed."""
+
+    problems: list[Problem] = field(default_factory=list)
+    skipped: list[Skip] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_problems(paths: Iterable[Path], choices: Choices | None = None) -> Reading:
+    """Read files of any known format. A folder stands for its `config.json`.
+
+    Raises:
+        TiletuneError: A file is unreadable, ambiguous or too large, or lists nothing.
+    """
+    choices, reading = choices or Choices(), Reading()
+    merged: dict[Problem, Problem] = {}
+    for given in paths:
+        path = given / "config.json" if given.is_dir() else given
+        with located(path):
+            source = Source(path)
+            name, entries = read_entries(source, choices.sharding)
+            for found in _problems(source, entries, choices):
+                if isinstance(found, Skip):
+                    reading.skipped.append(found)
+                else:
+                    _merge(merged, found)
+        reading.notes += [f"Read {path} as {name}.", *(f"  Note: {n}." for n in source.notes)]
+    reading.problems = list(merged.values())
+    if choices.expert_counts is not None:
+        reading.problems = _with_counts(reading.problems, choices.expert_counts, choices.sharding)
+    return reading
+
+
+def _problems(
+    source: Source, entries: Iterable[Entry | Skip], choices: Choices
+) -> Iterator[Problem | Skip]:
+    kinds, skips, per_token = set(), False, False
+    for entry in entries:
+        if isinstance(entry, Skip):
+            skips = True
+            yield entry
+            continue
+        kinds.add(entry.problem.kind)
+        if choices.kind not in (None, entry.problem.kind):
+            continue
+        with located(entry.place):
+            found = _as_chosen(entry, choices.overrides)
+            if isinstance(found, Problem) and entry.per_token:
+                tokens = choices.tokens or DEFAULT_TOKENS
+                yield from (replace(found, m=found.m * count) for count in tokens)
+            else:
+                yield found
+        per_token |= entry.per_token
+    if not kinds and not skips:
+        raise TiletuneError("the file lists no shape; add a row for each")
+    if kinds and choices.kind not in (None, *kinds):
+        source.note(f"--problem {choices.kind} leaves out all of its {' and '.join(sorted(kinds))}")
+    elif per_token and not choices.tokens:
+        source.note(f"no --tokens given, so they are {','.join(map(str, DEFAULT_TOKENS))}")
+    elif choices.tokens and not per_token:
+        source.note("the file gives m, so --tokens changes nothing")
+
+
+def _as_chosen(entry: Entry, overrides: Mapping[str, Any]) -> Problem | Skip:
+    problem, precision = entry.problem, entry.precision
+    if precision.obstacle and "dtype" not in overrides:
+        return Skip(entry.place, f"{precision.obstacle}; --dtype tunes the shapes in another type")
+    changes = {
+        name: value
+        for name, value in overrides.items()
+        if problem.kind in _KINDS_WITH.get(name, ())
+    }
+    if changes:
+        problem = replace(problem, **changes)
+    typed: dict[str, Any] = {"dtype": overrides.get("dtype", precision.dtype or problem.dtype)}
+    if DTYPES[typed["dtype"]].size == 1:
+        typed |= {n: overrides.get(n, getattr(precision, n)) for n in ("scales", "fast_accum")}
+    try:
+        return problem if typed == {"dtype": problem.dtype} else replace(problem, **typed)
+    except TiletuneError as error:
+        return Skip(entry.place, str(error))
+
+
+def _merge(merged: dict[Problem, Problem], problem: Problem) -> None:
+    if (earlier := merged.get(problem)) is None:
+        limits.require_within(len(merged) + 1, limits.PROBLEMS, "distinct problems")
+        merged[problem] = problem
+        return
+    names = earlier.name.split("+") if earlier.name else []
+    if problem.name and problem.name not in (earlier.name, *names) and len(names) < _MOST_NAMES:
+        names.append(problem.name)
+    weight = earlier.weight + problem.weight
+    merged[problem] = replace(earlier, name="+".join(names) or None, weight=weight)
+
+
+def _with_counts(problems: list[Problem], path: Path, sharding: Sharding) -> list[Problem]:
+    merged: dict[Problem, Problem] = {}
+    for problem in ExpertCounts(path).fit(problems, sharding.ep):
+        _merge(merged, problem)
+    return list(merged.values())

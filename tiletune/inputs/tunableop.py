@@ -1,0 +1,60 @@
+"""PyTorch's TunableOp files, tuned or untuned: an operator and its BLAS arguments on each line."""
+
+import re
+from collections.abc import Iterator
+
+from tiletune.errors import TiletuneError
+from tiletune.inputs.entry import Entry, Skip, from_blas
+from tiletune.inputs.precision import Precision, note_other_types, of_operands
+from tiletune.inputs.source import Source, located
+from tiletune.inputs.values import label
+
+NAME = "a PyTorch TunableOp file"
+
+_OPERATOR = re.compile(r"""[\s"',;|]*+([a-z]+)TunableOp_([\w:<>]+)[\s"',;|]*(\w*)""", re.I)
+_VALIDATOR = re.compile(r"\W*Validator\W+PT_VERSION", re.I)
+_ARGUMENTS = re.compile(
+    r"(?P<transposes>[ntc]{2})_(?P<m>\d{1,12})_(?P<n>\d{1,12})_(?P<k>\d{1,12})"
+    r"(?:_b_(?P<batch>\d{1,12}))?(?:_ld_(?P<ld>\d+_\d+_\d+))?"
+    r"(?:_rw_(?P<rowwise>[01]))?(?:_bias_(?P<bias>[a-z0-9]+))?(?P<rest>_\w+)?"
+)
+_TYPE = re.compile(r"float[48]_[a-z0-9]+(?:_x2)?|[^_]+", re.I)
+_GEMMS = ("gemm", "gemmandbias", "gemmstridedbatched", "scaledgemm")
+
+
+def recognises(source: Source) -> bool:
+    return any(_OPERATOR.match(line) or _VALIDATOR.match(line) for line in source.head)
+
+
+def read(source: Source) -> Iterator[Entry | Skip]:
+    for number, line in enumerate(source.lines, 1):
+        if found := _OPERATOR.match(line):
+            place = f"line {number}"
+            with located(place):
+                yield _entry(source, place, *found.groups())
+
+
+def _entry(source: Source, place: str, operator: str, types: str, arguments: str) -> Entry | Skip:
+    if operator.lower() not in _GEMMS:
+        return Skip(place, f"{label(operator)}TunableOp is not a product that tiletune tunes")
+    names = _TYPE.findall(re.sub(r"(?i)_[ntc]{2}$", "", types))
+    if not names or not (call := _ARGUMENTS.fullmatch(arguments.lower())):
+        raise TiletuneError(
+            f"the signature {label(arguments)!r} is malformed; it should read like "
+            f"tn_4096_16_1024, so mend or remove the line"
+        )
+    m, n, k, batch = (int(call[name] or 1) for name in ("m", "n", "k", "batch"))
+    if 0 in (m, n, k, batch):
+        return Skip(place, "the product is empty")
+    bias = operator.lower() == "gemmandbias" or call["bias"] not in (None, "none")
+    problem = from_blas(call["transposes"], m, n, k, batch=batch, bias=bias)
+
+    a, b = list(call["transposes"])
+    if call["ld"] not in (None, f"{m if a == 'n' else k}_{k if b == 'n' else n}_{m}"):
+        source.note("some matrices are views with a wider stride; they are tuned as packed ones")
+    scales = "row" if call["rowwise"] == "1" else "tensor"
+    precision = of_operands(names[0], names[:2][-1], scales)
+    if call["rest"]:
+        precision = Precision(obstacle=f"the signature has the unknown part {label(call['rest'])}")
+    note_other_types(source, precision, names[2] if len(names) > 2 else None)
+    return Entry(place, problem, precision)
