@@ -8,19 +8,19 @@ from tiletune.inputs.values import key, label
 
 # If a list has two of a column's names, the earlier one here is the column.
 _NAMES = {
-    "m": "m size_m gemm_m dim_m m_size tokens num_tokens",
+    "m": "m size_m gemm_m dim_m m_size tokens num_tokens batch_size",
     "n": "n size_n gemm_n dim_n n_size out_features",
     "k": "k size_k gemm_k dim_k k_size in_features",
     "shape": "shape shapes mnk mxnxk problem_size size",
     "sizes": "sizes problem_sizes",
-    "problem": "problem kind operation",
-    "name": "name label layer op",
+    "problem": "problem kind operation op",
+    "name": "name label layer",
+    "type": "type",
     "weight": "weight count calls call_count num_calls repeats frequency occurrences",
     "batch": "batch batch_count batches b",
     "groups": "groups num_groups experts num_experts g e",
     "expert_counts": "expert_counts",
-    "dtype": "dtype data_type gemm_dtype in_dtype input_dtype precision type "
-    "dtype_a a_dtype a_type",
+    "dtype": "dtype data_type gemm_dtype in_dtype input_dtype precision dtype_a a_dtype a_type",
     "dtype_b": "dtype_b b_dtype b_type weight_dtype",
     "output": "dtype_d d_type out_dtype output_dtype dtype_c c_type",
     "accumulator": "dtype_acc acc_dtype",
@@ -49,6 +49,8 @@ def find_columns(headings: Iterable[str]) -> dict[str, int]:
     positions = {name: at for at, name in reversed(list(enumerate(keys)))}
     if "a" in positions:  # then B is the other operand, and no batch
         positions.pop("b", None)
+    if any(name.startswith("seq") for name in positions):  # then a batch is not the tokens
+        positions.pop("batchsize", None)
     found = {}
     for column, names in _KEYS.items():
         if present := [positions[name] for name in names if name in positions]:

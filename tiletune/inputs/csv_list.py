@@ -9,24 +9,24 @@ from tiletune.inputs.columns import SIZE_COLUMNS, choose_columns, find_columns, 
 from tiletune.inputs.entry import Entry
 from tiletune.inputs.records import read_record
 from tiletune.inputs.source import Source, located
-from tiletune.inputs.values import decimal_mark, is_missing, is_number, key
+from tiletune.inputs.values import is_missing, is_number, key
 
 NAME = "a list of shapes"
 
 _SUMMARIES = {"total", "totals", "subtotal", "grandtotal", "sum", "mean", "average"}
-_WHOLE_COLUMNS = ("m", "n", "k", "batch", "groups")
+_INDEXED = re.compile(r"\d+\s+\d+\s*x", re.I)
 
 
 def recognises(source: Source) -> bool:
-    return delimited.find_header(source.head, _score) is not None
+    return _find_header(source) is not None
 
 
 def read(source: Source) -> Iterator[Entry]:
-    header = delimited.find_header(source.head, _score)
+    header = _find_header(source)
     assert header is not None
     with located(f"line {header.line}"):
         columns = choose_columns(source, header.headings)
-    mark = _decimal_mark(source, header, columns)
+    mark = delimited.find_mark(source.lines, header, columns)
     known: dict[tuple[tuple[str, str], ...], Entry] = {}
     for number, cells in delimited.rows(source.lines, header.separator, header.line):
         place = f"line {number}"
@@ -37,7 +37,7 @@ def read(source: Source) -> Iterator[Entry]:
             header = replace(header, line=number, headings=cells)
             with located(place):
                 columns = choose_columns(source, cells)
-        elif _is_remark(cells, sizes, "name" in columns):
+        elif _is_remark(cells, sizes):
             source.note(f"{place} is not read, since it holds no shape")
         else:
             delimited.require_width(number, cells, header)
@@ -46,19 +46,32 @@ def read(source: Source) -> Iterator[Entry]:
             yield replace(known[content], place=place)
 
 
+def _find_header(source: Source) -> delimited.Header | None:
+    header = delimited.find_header(source.head, _score)
+    if header is None or _score(header.headings) > 1:
+        return header
+    # A lone `shapes` or `sizes` may be only the title of a grouped problem's file.
+    columns = find_columns(header.headings)
+    _, cells = next(delimited.rows(source.lines, header.separator, header.line), (0, []))
+    is_title = (
+        source.lines[header.line - 1].lstrip().startswith(("#", "//"))
+        or len(cells) <= max(columns.values())
+        or (header.separator == " " and len(columns) < len(header.headings))
+        or (len(cells) == 1 and (len(header.headings) > 1 or _INDEXED.match(cells[0])))
+        or (len(cells) == 1 and "sizes" in columns and "[" not in cells[0])
+    )
+    return None if is_title else header
+
+
 def _score(headings: list[str]) -> int:
     columns = find_columns(headings)
-    if not gives_sizes(columns):
-        return 0
-    if extents := len(columns.keys() & {"m", "n", "k"}) // 2:
-        return extents + len(columns.keys() & {"m", "n", "k"})
-    return int(not any(" " in h for h in headings) or len(columns) > 1 or len(headings) == 1)
+    return max(1, len(columns.keys() & {"m", "n", "k"})) if gives_sizes(columns) else 0
 
 
-def _is_remark(cells: list[str], sizes: list[str], named: bool) -> bool:
+def _is_remark(cells: list[str], sizes: list[str]) -> bool:
     """Whether a row is a section's title, a footnote, a line of units or a total."""
     filled = [cell for cell in cells if cell]
-    if key(filled[0]) in _SUMMARIES and not (named and len(sizes) >= 3):
+    if key(filled[0]) in _SUMMARIES:
         return True
     if any(size[0].isdigit() or is_number(size) for size in sizes):
         return False
@@ -67,16 +80,3 @@ def _is_remark(cells: list[str], sizes: list[str], named: bool) -> bool:
     return not re.search(r"\d\s*[,;|\tx]\s*\d", filled[0]) and (
         len(filled) == 1 or not any(map(is_number, filled))
     )
-
-
-def _decimal_mark(source: Source, header: delimited.Header, columns: dict[str, int]) -> str | None:
-    if header.separator == ",":
-        return "."
-    counted = {columns[name] for name in _WHOLE_COLUMNS if name in columns}
-    wholes: set[str] = set()
-    others: set[str] = set()
-    for _, cells in delimited.rows(source.lines, header.separator, header.line):
-        for at, cell in enumerate(cells):
-            if "." in cell or "," in cell:
-                (wholes if at in counted else others).add(cell)
-    return decimal_mark(wholes, ()) or decimal_mark((), others)

@@ -43,7 +43,9 @@ def read(source: Source) -> Iterator[Entry | Skip]:
     known: dict[tuple[tuple[str, str], ...], Entry] = {}
     for header, end in zip(headers, ends, strict=True):
         names = [key(heading) for heading in header.headings]
-        for number, cells in delimited.rows(source.lines[:end], header.separator, header.line):
+        lines = source.lines[:end]
+        mark = delimited.find_mark(lines, header, {name: at for at, name in enumerate(names)})
+        for number, cells in delimited.rows(lines, header.separator, header.line):
             place, row = f"line {number}", dict(zip(names, cells, strict=False))
             if not _is_result(row):
                 continue
@@ -54,7 +56,7 @@ def read(source: Source) -> Iterator[Entry | Skip]:
                 yield Skip(place, record)
                 continue
             if (content := tuple(record.items())) not in known:
-                known[content] = read_record(source, place, record)
+                known[content] = read_record(source, place, record, mark)
             yield replace(known[content], place=place)
 
 
@@ -81,6 +83,8 @@ def _record(row: dict[str, str], complete: bool) -> dict[str, str] | str:
         return "the row is cut short"
     if re.search("sparse|planar", plain(row.get("gemmkind"))):
         return f"no kernel computes a {label(row['gemmkind'])} product"
+    if operation == "trmm" and not re.fullmatch(r"[0.,]*", row.get("beta", "")):
+        return "no TRMM kernel takes a beta"
     record = {"m": ""} | {column: row[name] for name, column in _COLUMNS.items() if name in row}
     record |= {"problem": _KINDS[operation], "scales": "tensor"}
     name = plain(row.get("operation", ""))
@@ -97,8 +101,16 @@ def _record(row: dict[str, str], complete: bool) -> dict[str, str] | str:
         return f"no kernel takes the layout {label(odd[0])}"
     record["layout"] = "".join(_LETTERS[layout] for layout in layouts)
     if a == b == "f32" and plain(row.get("opclass")) == "tensorop":
-        a = b = "tf32" if "tf32" in name or "s1688gemm" not in name else "f32"
+        a = b = _tensor_core_f32(name)
     return record | {"dtype": a, "dtype_b": b}
+
+
+def _tensor_core_f32(kernel: str) -> str:
+    """Only a kernel's name tells what its tensor cores make of f32 operands."""
+    if narrow := re.search(r"\d(b?f16)(gemm|trmm)", kernel):
+        return f"f32 rounded to {narrow[1]}"
+    three_passes = re.search("s1688(gemm|trmm)", kernel) and "tf32" not in kernel
+    return "f32" if three_passes else "tf32"
 
 
 def _tensor(name: str, cell: str) -> tuple[str, str]:

@@ -2,10 +2,11 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tiletune.errors import TiletuneError
+from tiletune.inputs.values import decimal_mark
 
 SEPARATORS = ",;\t| "
 
@@ -69,6 +70,20 @@ def rows(lines: Sequence[str], separator: str, after: int) -> Iterator[tuple[int
         raise TiletuneError(
             f"line {number}: the row cannot be split ({error}); check its quotation marks"
         ) from None
+
+
+def find_mark(lines: Sequence[str], header: Header, columns: Mapping[str, int]) -> str | None:
+    """The table's decimal mark, if its separator or its numbers tell."""
+    if header.separator == ",":
+        return "."
+    counted = {columns[name] for name in ("m", "n", "k", "batch", "groups") if name in columns}
+    wholes: set[str] = set()
+    others: set[str] = set()
+    for _, cells in rows(lines, header.separator, header.line):
+        for at, cell in enumerate(cells):
+            if "." in cell or "," in cell:
+                (wholes if at in counted else others).add(cell)
+    return decimal_mark(wholes, integral=True) or decimal_mark(others, integral=False)
 
 
 def require_width(number: int, cells: list[str], header: Header) -> None:

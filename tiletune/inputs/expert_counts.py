@@ -107,12 +107,12 @@ def _from_text(source: Source) -> Iterator[Counts]:
     labels: set[int] = set()
     records: list[Counts] = []
     for number, cells in delimited.rows(source.lines, separator, 0):
-        if not records and not all(is_number(cell) for cell in cells if cell):  # a heading
+        while not cells[-1]:
+            cells.pop()
+        if not records and not all(map(is_number, cells)):  # a heading
             labels = {at for at, cell in enumerate(cells) if not cell or key(cell) in _RECORD}
             if labels or not any(map(is_number, cells)):
                 continue
-        while not cells[-1]:
-            cells.pop()
         with located(f"line {number}"):
             records.append(_counts([x for at, x in enumerate(cells) if at not in labels]))
     one_column = all(len(counts) == 1 for counts in records)

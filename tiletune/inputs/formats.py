@@ -45,7 +45,9 @@ _AFTER_MODELS: tuple[Format, ...] = (
 )
 
 
-def read_entries(source: Source, sharding: Sharding) -> tuple[str, Iterator[Entry | Skip]]:
+def read_entries(
+    source: Source, sharding: Sharding, has_tokens: bool
+) -> tuple[str, Iterator[Entry | Skip]]:
     """What the file is, and what it lists."""
     found = next((each for each in _BEFORE_MODELS if each.recognises(source)), None)
     if found is None and model.recognises(source):
@@ -55,7 +57,14 @@ def read_entries(source: Source, sharding: Sharding) -> tuple[str, Iterator[Entr
         raise _unrecognised(source)
     if sharding != Sharding():
         source.note("--tp and --ep divide a model, and leave these shapes as they are")
-    return found.NAME, found.read(source)
+    entries = found.read(source)
+    return found.NAME, entries if has_tokens else map(_require_m, entries)
+
+
+def _require_m(entry: Entry | Skip) -> Entry | Skip:
+    if isinstance(entry, Entry) and entry.per_token:
+        raise TiletuneError(f"{entry.place}: there is no m; add it, or give it with --tokens")
+    return entry
 
 
 def _unrecognised(source: Source) -> TiletuneError:

@@ -53,11 +53,18 @@ def _is_row(value: Any) -> bool:
     return "problem" in columns or "groups" in columns
 
 
+def _is_split(value: dict[str, Any]) -> bool:
+    """Whether it has the headings apart from the rows, as pandas's `split` does."""
+    return isinstance(value.get("columns"), list) and isinstance(value.get("data"), list)
+
+
 def _holds_shapes(value: Any) -> bool:
     if isinstance(value, list):
         return any(_is_size(item) or _holds_shapes(item) for item in value)
     if not isinstance(value, dict):
         return False
+    if _is_split(value):
+        return gives_sizes(find_columns(map(str, value["columns"])))
     named_sizes = bool(value) and all(map(_is_size, value.values()))
     return _is_row(value) or named_sizes or any(map(_holds_shapes, value.values()))
 
@@ -88,9 +95,8 @@ def _walk(source: Source, value: Any, place: str, outer: Record) -> Iterator[tup
 def _unwrap(
     source: Source, wrapper: dict[str, Any], place: str, outer: Record
 ) -> Iterator[tuple[str, Record]]:
-    headings, data = wrapper.get("columns"), wrapper.get("data")
-    if isinstance(headings, list) and isinstance(data, list):  # pandas's `split`
-        names = list(map(str, headings))
+    if _is_split(wrapper):
+        names, data = list(map(str, wrapper["columns"])), wrapper["data"]
         data = [dict(zip(names, r, strict=False)) if isinstance(r, list) else r for r in data]
         yield from _walk(source, data, place, outer)
         return

@@ -18,6 +18,7 @@ _SPELLINGS = {
     "e5m2": "bf8 fp8e5m2 f8e5m2 fe5m2 float8e5m2 floate5m2 r8fe5m2",
 }
 _NAMES = {each: name for name, others in _SPELLINGS.items() for each in (name, *others.split())}
+_TYPE_LIKE = re.compile(r"(?:int|fp|float|complex|^[sufw]|^cf)\d|e\dm\d")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,12 @@ def dtype_name(written: object) -> str:
     """Our name for a type, or the name as it was written."""
     bare = re.sub(r"^(torch\.|np\.|numpy\.|cuda_|c10::|at::|cutlass::)|_t$", "", plain(written))
     return _NAMES.get(re.sub(r"[\s_-]", "", bare), label(written))
+
+
+def names_a_type(written: object) -> bool:
+    """Whether it is an element type, even one that we cannot tune."""
+    name = dtype_name(written)
+    return name in DTYPES or _TYPE_LIKE.search(name.lower()) is not None
 
 
 def of_operands(

@@ -1,7 +1,9 @@
 """From files to the problems of a run: tokens and overrides applied, and repeats merged."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from tiletune.inputs.formats import read_entries
 from tiletune.inputs.model.linear import Sharding
 from tiletune.inputs.source import Source, located
 from tiletune.space.dtypes import DTYPES
-from tiletune.space.problem import KINDS, LAYOUTS, SCALES, Problem
+from tiletune.space.problem import KINDS, SCALES, Problem
 
 DEFAULT_TOKENS = (1, 16, 128, 1024)
 _MOST_NAMES = 4
@@ -38,10 +40,10 @@ class Choices:
 
     def __post_init__(self) -> None:
         given = {"problem": self.kind, **self.overrides}
-        allowed = {"problem": KINDS, "dtype": DTYPES, "scales": SCALES, "layout": LAYOUTS}
+        allowed = {"problem": KINDS, "dtype": DTYPES, "scales": SCALES}
         for name, values in allowed.items():
             if (value := given.get(name)) is not None:
-                require_choice(name, value[:2] if value[2:] == "r" else value, values)
+                require_choice(name, value, values)
 
 
 @dataclass
@@ -53,35 +55,40 @@ class Reading:
     notes: list[str] = field(default_factory=list)
 
 
-def read_problems(paths: Iterable[Path], choices: Choices | None = None) -> Reading:
+def read_problems(paths: Sequence[Path], choices: Choices | None = None) -> Reading:
     """Read files of any known format. A folder stands for its `config.json`.
 
     Raises:
         TiletuneError: A file is unreadable, ambiguous or too large, or lists nothing.
     """
     choices, reading = choices or Choices(), Reading()
-    merged: dict[Problem, Problem] = {}
-    for given in paths:
-        path = given / "config.json" if given.is_dir() else given
-        with located(path):
-            source = Source(path)
-            name, entries = read_entries(source, choices.sharding)
-            for found in _problems(source, entries, choices):
-                if isinstance(found, Skip):
-                    reading.skipped.append(found)
-                else:
-                    _merge(merged, found)
-        reading.notes += [f"Read {path} as {name}.", *(f"  Note: {n}." for n in source.notes)]
-    reading.problems = list(merged.values())
+    files = (_read_file(path, choices, reading, several=len(paths) > 1) for path in paths)
+    problems = _merged(chain.from_iterable(files))
     if choices.expert_counts is not None:
-        reading.problems = _with_counts(reading.problems, choices.expert_counts, choices.sharding)
-    return reading
+        problems = _merged(ExpertCounts(choices.expert_counts).fit(problems, choices.sharding.ep))
+    return replace(reading, problems=problems)
+
+
+def _read_file(path: Path, choices: Choices, reading: Reading, several: bool) -> Iterator[Problem]:
+    """The file's problems. Its skips and notes are added to `reading`."""
+    path = path / "config.json" if path.is_dir() else path
+    with located(path):
+        source = Source(path)
+        name, entries = read_entries(source, choices.sharding, bool(choices.tokens))
+        for found in _problems(source, entries, choices):
+            if isinstance(found, Skip):
+                place = f"{path} {found.place}" if several else found.place
+                reading.skipped.append(Skip(place, found.reason))
+            else:
+                yield found
+    reading.notes += [f"Read {path} as {name}.", *(f"  Note: {note}." for note in source.notes)]
 
 
 def _problems(
     source: Source, entries: Iterable[Entry | Skip], choices: Choices
 ) -> Iterator[Problem | Skip]:
     kinds, skips, per_token = set(), False, False
+    known: dict[object, Problem] = {}  # a log repeats a few problems very many times
     for entry in entries:
         if isinstance(entry, Skip):
             skips = True
@@ -91,7 +98,10 @@ def _problems(
         if choices.kind not in (None, entry.problem.kind):
             continue
         with located(entry.place):
-            found = _as_chosen(entry, choices.overrides)
+            identity = entry.problem, entry.problem.name, entry.problem.weight, entry.precision
+            found = known.get(identity) or _as_chosen(entry, choices.overrides)
+            if isinstance(found, Problem):
+                known[identity] = found
             if isinstance(found, Problem) and entry.per_token:
                 tokens = choices.tokens or DEFAULT_TOKENS
                 yield from (replace(found, m=found.m * count) for count in tokens)
@@ -128,20 +138,16 @@ def _as_chosen(entry: Entry, overrides: Mapping[str, Any]) -> Problem | Skip:
         return Skip(entry.place, str(error))
 
 
-def _merge(merged: dict[Problem, Problem], problem: Problem) -> None:
-    if (earlier := merged.get(problem)) is None:
-        limits.require_within(len(merged) + 1, limits.PROBLEMS, "distinct problems")
-        merged[problem] = problem
-        return
-    names = earlier.name.split("+") if earlier.name else []
-    if problem.name and problem.name not in (earlier.name, *names) and len(names) < _MOST_NAMES:
-        names.append(problem.name)
-    weight = earlier.weight + problem.weight
-    merged[problem] = replace(earlier, name="+".join(names) or None, weight=weight)
-
-
-def _with_counts(problems: list[Problem], path: Path, sharding: Sharding) -> list[Problem]:
-    merged: dict[Problem, Problem] = {}
-    for problem in ExpertCounts(path).fit(problems, sharding.ep):
-        _merge(merged, problem)
-    return list(merged.values())
+def _merged(problems: Iterable[Problem]) -> list[Problem]:
+    """Each problem once, with the sum of its weights and the first few of its names."""
+    weights: dict[Problem, float] = defaultdict(float)
+    names: dict[Problem, dict[str, None]] = defaultdict(dict)
+    for problem in problems:
+        weights[problem] += problem.weight
+        limits.require_within(len(weights), limits.PROBLEMS, "distinct problems", "give fewer")
+        if problem.name:
+            names[problem][problem.name] = None
+    return [
+        replace(problem, weight=weight, name="+".join(list(names[problem])[:_MOST_NAMES]) or None)
+        for problem, weight in weights.items()
+    ]

@@ -9,7 +9,7 @@ from typing import Any
 from tiletune.errors import TiletuneError, require_choice
 from tiletune.inputs import limits
 from tiletune.inputs.entry import Entry, from_blas
-from tiletune.inputs.precision import Precision, note_other_types, of_operands
+from tiletune.inputs.precision import Precision, names_a_type, note_other_types, of_operands
 from tiletune.inputs.source import Source, located
 from tiletune.inputs.values import flag, is_missing, key, label, plain, real, shown, whole
 from tiletune.space.problem import KINDS, SCALES, Problem, Size
@@ -22,12 +22,15 @@ _TRIANGLE = {
     "fill": {"l": "lower", "u": "upper"},
     "diag": {"n": "nonunit", "u": "unit"},
 }
+_CUTLASS = re.compile("[nt]{3}")  # of A, B and D; t is row-major
 _SCALE_WORDS = {"rowwise": "row", "perrow": "row", "tensorwise": "tensor", "pertensor": "tensor"}
 
 
 def read_record(source: Source, place: str, record: Record, mark: str | None = ".") -> Entry:
     """`record` has the names in `columns`, and `mark` is its decimal mark, if that is known."""
     given = {column: value for column, value in record.items() if not is_missing(value)}
+    if "type" in given:  # the word is used for the element type and for the kind of product
+        given.setdefault("dtype" if names_a_type(given["type"]) else "problem", given["type"])
     per_token = not {"m", "shape", "sizes"} & record.keys()
     with located(place):
         problem = _problem(source, {"m": 1} | given if per_token else given, mark)
@@ -60,10 +63,10 @@ def _problem(source: Source, given: dict[str, Any], mark: str | None) -> Problem
         given = given | dict(zip("mnk", parse_size(given["shape"], mark), strict=True))
     m, n = (whole(given.get(name), name, mark) for name in "mn")
     if kind == "trmm" and "k" not in given:
-        return Problem.trmm(m, n, **options)
+        return _fold(Problem.trmm(m, n, **options), given)
     k = whole(given.get("k"), "k", mark)
     if kind == "trmm":
-        return replace(Problem.trmm(m, n, **options), k=k)
+        return _fold(replace(Problem.trmm(m, n, **options), k=k), given)
     if counts := options.get("expert_counts"):
         options.setdefault("groups", len(counts[0]))
     if kind == "grouped" or options.get("groups", 1) > 1:
@@ -81,8 +84,10 @@ def _problem(source: Source, given: dict[str, Any], mark: str | None) -> Problem
 def _options(given: Record, mark: str | None) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for name, value in given.items():
-        if name == "batch" or (name == "groups" and plain(value) != "0"):
+        if name == "batch":
             options[name] = whole(value, name, mark)
+        elif name == "groups" and (count := whole(value, name, mark, least=0)):
+            options[name] = count
         elif name in ("alpha", "beta", "weight"):
             options[name] = real(value, name, mark)
         elif name in ("bias", "trans"):
@@ -98,19 +103,19 @@ def _options(given: Record, mark: str | None) -> dict[str, Any]:
 
 
 def _layout(value: Any) -> str:
-    text = re.sub(r"[\W_]|major", "", plain(value)[:50])
+    text = key(str(value)).replace("major", "")
     text = re.sub("col(umn)?", "c", text.replace("row", "r"))
     if re.fullmatch("[nt]{2}", text):
         raise TiletuneError(
             f"layout {text} means one thing in BLAS and another in row-major libraries; write r "
             f"or c for A and B (rc is a Linear layer), or give BLAS's transa and transb columns"
         )
-    return text.translate(str.maketrans("tn", "rc")) if re.fullmatch("[nt]{3}", text) else text
+    return text.translate(str.maketrans("tn", "rc")) if _CUTLASS.fullmatch(text) else text
 
 
 def _fold(problem: Problem, given: Record) -> Problem:
     """A layout in CUTLASS's letters is a foreign call, and is turned into our row-major form."""
-    return problem.row_major if re.fullmatch("[nt]{3}", plain(given.get("layout"))) else problem
+    return problem.row_major if _CUTLASS.fullmatch(key(str(given.get("layout")))) else problem
 
 
 def _transposes(given: Record) -> str:

@@ -21,7 +21,8 @@ _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
     b"\x1f\x8b": "compressed; unpack it first",
 }
-_INVISIBLE = re.compile(r"[\ufeff\u200b\x1a]|\x1b\[[0-9;]*m")
+_INVISIBLE = re.compile(r"[\0\ufeff\u200b\x1a]+|\x1b\[[0-9;]*m|\A```\w*|```\s*\Z")
+_CONTROL = re.compile(r"[\x01-\x08\x0e-\x19]")
 _JSON_START = re.compile(r'(?:\s|//.*+|/\*(?s:.*?)\*/)*+(?:\{|\[\s*(?:[\[\]{"/]|[\d.]+\s*[,\]]))')
 _STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
 _COMMENT = re.compile(_STRING + r"|//.*|/\*(?s:.*?)(?:\*/|\Z)")
@@ -48,13 +49,13 @@ class Source:
 
     @cached_property
     def text(self) -> str:
-        """The content with `\\n` at the ends of lines, and no invisible marks."""
+        """The content with `\\n` at the ends of lines, and no invisible marks or Markdown fence."""
         for magic, what in _NOT_TEXT.items():
             if self.content.startswith(magic):
                 raise TiletuneError(f"the file is {what}")
         text = _decode(self.content).replace("\r\r\n", "\n").replace("\r\n", "\n")
-        text = _INVISIBLE.sub("", text.replace("\r", "\n")).rstrip("\0")
-        if "\0" in text[:4096]:
+        text = _INVISIBLE.sub("", text.replace("\r", "\n"))
+        if len(_CONTROL.findall(text[:1024])) > len(text[:1024]) // 20:
             raise TiletuneError("the file is not text; give CSV, JSON, Parquet or a log")
         if not text.strip():
             raise TiletuneError("the file is empty; give one that lists shapes")
@@ -111,7 +112,7 @@ def _decode(content: bytes) -> str:
             return content.decode(encoding, errors="replace")
     head = content[:64]
     for zeros, encoding in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
-        if zeros.count(0) > 0.8 * len(zeros):
+        if zeros.count(0) > 0.8 * len(zeros) and head.count(0) < 0.6 * len(head):
             return content.decode(encoding, errors="replace")
     try:
         return content.decode()

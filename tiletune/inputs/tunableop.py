@@ -11,7 +11,8 @@ from tiletune.inputs.values import label
 
 NAME = "a PyTorch TunableOp file"
 
-_OPERATOR = re.compile(r"""[\s"',;|]*+([a-z]+)TunableOp_([\w:<>]+)[\s"',;|]*(\w*)""", re.I)
+_OPERATOR = re.compile(r"""\b([a-z]{1,40})TunableOp_([\w:<>]+)[\s"',;|]*(\w*)""", re.I)
+_SIGNATURE = re.compile(r"\b[ntc]{2}_\d+_\d+_\d", re.I)
 _VALIDATOR = re.compile(r"\W*Validator\W+PT_VERSION", re.I)
 _ARGUMENTS = re.compile(
     r"(?P<transposes>[ntc]{2})_(?P<m>\d{1,12})_(?P<n>\d{1,12})_(?P<k>\d{1,12})"
@@ -23,15 +24,23 @@ _GEMMS = ("gemm", "gemmandbias", "gemmstridedbatched", "scaledgemm")
 
 
 def recognises(source: Source) -> bool:
-    return any(_OPERATOR.match(line) or _VALIDATOR.match(line) for line in source.head)
+    return any(
+        _VALIDATOR.match(line) or (_OPERATOR.search(line) and _SIGNATURE.search(line))
+        for line in source.head
+    )
 
 
 def read(source: Source) -> Iterator[Entry | Skip]:
     for number, line in enumerate(source.lines, 1):
-        if found := _OPERATOR.match(line):
-            place = f"line {number}"
-            with located(place):
+        if line.lstrip().startswith("#"):
+            continue
+        with located(place := f"line {number}"):
+            if found := _OPERATOR.search(line):
                 yield _entry(source, place, *found.groups())
+            elif _SIGNATURE.search(line):
+                raise TiletuneError(
+                    "the operator is missing; begin the line like GemmTunableOp_Half_TN"
+                )
 
 
 def _entry(source: Source, place: str, operator: str, types: str, arguments: str) -> Entry | Skip:

@@ -69,13 +69,12 @@ def is_number(value: object) -> bool:
     return bool(_readings(value, None))
 
 
-def decimal_mark(wholes: Iterable[str], others: Iterable[str]) -> str | None:
-    """The mark that a table's cells prove, given which of them are whole numbers; or None."""
+def decimal_mark(cells: Iterable[str], integral: bool) -> str | None:
+    """The mark that the cells prove, or None. `integral` says that they are whole numbers."""
     votes: set[str] = set()
-    for cells, integral in ((wholes, True), (others, False)):
-        for cell in cells:
-            marks = [m for m, x in _by_mark(cell).items() if x.is_integer() or not integral]
-            votes.update(marks if len(marks) == 1 else ())
+    for cell in cells:
+        marks = [mark for mark, x in _by_mark(cell).items() if x.is_integer() or not integral]
+        votes.update(marks if len(marks) == 1 else ())
     return votes.pop() if len(votes) == 1 else None
 
 

@@ -33,7 +33,7 @@ class Quantization:
             dtype = "bf16"
         self._plain = self._quantized = of_operands(dtype, dtype)
         self._exceptions: list[str] = []
-        if (given := settings.get("quantization_config") or _side_file(source)) is None:
+        if not (given := settings.get("quantization_config") or _side_file(source)):
             return
         scheme = _section(given, "quantization_config")
         self._quantized = _precision(scheme) or self._plain
@@ -80,7 +80,9 @@ def _precision(scheme: Settings) -> Precision | None:
         found = {_group_precision(_section(group, "a config group")) for group in groups.values()}
         mixed = Precision(obstacle="a mixture of quantization schemes is unsupported")
         return found.pop() if len(found) == 1 else mixed
-    if method in ("compressed-tensors", "unnamed") and not scheme.get("bits"):
+    if method == "compressed-tensors" or (
+        method == "unnamed" and scheme.get("kv_cache_quant_algo")
+    ):
         return None
     return Precision(obstacle=f"{label(method)} quantization is unsupported")
 

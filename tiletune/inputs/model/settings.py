@@ -90,6 +90,8 @@ def find_settings(document: Any) -> Settings | None:
         return None
     outer = Settings(document)
     complete = all(outer.get(name) for name in ("hidden_size", "num_attention_heads"))
+    if not complete and gives_sizes(find_columns(document)):
+        return None
     others = [] if complete else [name for name in outer.values if not _OTHER_PARTS.search(name)]
     for name in dict.fromkeys([*_LANGUAGE_PARTS, *others]):
         inner = find_settings(outer.values.get(name))
@@ -99,4 +101,4 @@ def find_settings(document: Any) -> Settings | None:
                     inner.values[key(each)] = outer.get(each)
             return inner
     named = any(outer.get(name) for name in ("model_type", "architectures", "hidden_size"))
-    return outer if complete or (named and not gives_sizes(find_columns(document))) else None
+    return outer if named else None
