@@ -208,6 +208,10 @@ def test_recorded_counts_reach_the_experts(counts):
     assert recorded(counts) == ((9, 0, 1, 10), (5, 5, 5, 5))
 
 
+def test_counts_as_a_spreadsheet_saves_them():
+    assert recorded("Expert;Tokens\n0;1.200\n3;7,0\nTotal;1.207\n") == ((1200, 0, 0, 7),)
+
+
 def test_many_records_are_represented_by_three_from_even_to_skewed():
     chosen = recorded([[first, 1, 1, 1] for first in (9, 1, 5, 3, 7, 2, 8, 4, 6)])
     assert [counts[0] for counts in chosen] == [2, 5, 8]

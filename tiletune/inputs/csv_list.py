@@ -9,11 +9,10 @@ from tiletune.inputs.columns import SIZE_COLUMNS, choose_columns, find_columns, 
 from tiletune.inputs.entry import Entry
 from tiletune.inputs.records import read_record
 from tiletune.inputs.source import Source, located
-from tiletune.inputs.values import is_missing, is_number, key
+from tiletune.inputs.values import is_missing, is_number
 
 NAME = "a list of shapes"
 
-_SUMMARIES = {"total", "totals", "subtotal", "grandtotal", "sum", "mean", "average"}
 _INDEXED = re.compile(r"\d+\s+\d+\s*x", re.I)
 
 
@@ -71,7 +70,7 @@ def _score(headings: list[str]) -> int:
 def _is_remark(cells: list[str], sizes: list[str]) -> bool:
     """Whether a row is a section's title, a footnote, a line of units or a total."""
     filled = [cell for cell in cells if cell]
-    if key(filled[0]) in _SUMMARIES:
+    if delimited.is_summary(cells):
         return True
     if any(size[0].isdigit() or is_number(size) for size in sizes):
         return False

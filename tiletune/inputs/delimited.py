@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tiletune.errors import TiletuneError
-from tiletune.inputs.values import decimal_mark
+from tiletune.inputs.values import decimal_mark, key
 
 SEPARATORS = ",;\t| "
 
 _COMMENT = re.compile(r'[\s"]*+(//|#(?!N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!))')
+_SUMMARIES = {"total", "totals", "subtotal", "grandtotal", "sum", "mean", "average"}
 _RULE = re.compile(r"[\s,;|:+=_\-\u2500-\u257f]*+")
 
 
@@ -84,6 +85,11 @@ def find_mark(lines: Sequence[str], header: Header, columns: Mapping[str, int]) 
             if "." in cell or "," in cell:
                 (wholes if at in counted else others).add(cell)
     return decimal_mark(wholes, integral=True) or decimal_mark(others, integral=False)
+
+
+def is_summary(cells: list[str]) -> bool:
+    """Whether a row that holds something is a spreadsheet's total or average."""
+    return key(next(filter(None, cells))) in _SUMMARIES
 
 
 def require_width(number: int, cells: list[str], header: Header) -> None:

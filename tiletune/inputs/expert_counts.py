@@ -65,8 +65,8 @@ def _typical(records: list[Counts]) -> tuple[Counts, ...]:
     return tuple(ranked[len(ranked) * (2 * at + 1) // (2 * ROUTINGS)] for at in range(ROUTINGS))
 
 
-def _counts(values: Sequence[Any]) -> Counts:
-    return tuple(whole(value, "a count", least=0) for value in values)
+def _counts(values: Sequence[Any], mark: str | None = ".") -> Counts:
+    return tuple(whole(value, "a count", mark, least=0) for value in values)
 
 
 def _from_json(value: Any) -> Iterator[Counts]:
@@ -98,15 +98,18 @@ def _from_text(source: Source) -> Iterator[Counts]:
         names, table = [key(heading) for heading in header.headings], []
         for number, cells in delimited.rows(source.lines, header.separator, header.line):
             delimited.require_width(number, cells, header)
-            if not _is_tally(cells):
+            if not (_is_tally(cells) or delimited.is_summary(cells)):
                 table.append((f"line {number}", dict(zip(names, cells, strict=False))))
-        yield from _tally(table)
+        yield from _tally(table, "." if header.separator == "," else None)
         return
     last = next(line for line in reversed(source.lines) if line.strip())
     separator = next((each for each in ";\t|," if each in last), " ")
+    mark = "." if separator == "," else None
     labels: set[int] = set()
     records: list[Counts] = []
     for number, cells in delimited.rows(source.lines, separator, 0):
+        if delimited.is_summary(cells):
+            continue
         while not cells[-1]:
             cells.pop()
         if not records and not all(map(is_number, cells)):  # a heading
@@ -114,7 +117,7 @@ def _from_text(source: Source) -> Iterator[Counts]:
             if labels or not any(map(is_number, cells)):
                 continue
         with located(f"line {number}"):
-            records.append(_counts([x for at, x in enumerate(cells) if at not in labels]))
+            records.append(_counts([x for at, x in enumerate(cells) if at not in labels], mark))
     one_column = all(len(counts) == 1 for counts in records)
     yield from [tuple(counts[0] for counts in records)] if one_column else records
 
@@ -124,13 +127,18 @@ def _is_tally(headings: list[str]) -> bool:
     return bool(names.intersection(_EXPERT) and names.intersection(_COUNT))
 
 
-def _tally(table: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[Counts]:
+def _tally(table: Iterable[tuple[str, dict[str, Any]]], mark: str | None = ".") -> Iterator[Counts]:
     """Rows of an expert and its count, which a layer or a step sorts into records."""
     records: dict[tuple[str, ...], Counter[int]] = defaultdict(Counter)
     for place, row in table:
         with located(place):
             expert, count = (
-                whole(next((row[name] for name in names if name in row), None), names[0], least=0)
+                whole(
+                    next((row[name] for name in names if name in row), None),
+                    names[0],
+                    mark,
+                    least=0,
+                )
                 for names in (_EXPERT, _COUNT)
             )
             limits.require_within(expert, limits.GROUPS, "experts", "correct the number")
