@@ -4,17 +4,29 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
+from tiletune.errors import TiletuneError
 from tiletune.space.config import Config, Value
 from tiletune.space.family import Axes, Family
 from tiletune.space.problem import Problem
 from tiletune.space.rules import Rule, broken_rules
 from tiletune.space.target import Target
+from tiletune.space.user_space import UserSpace
+
+MOST_KERNELS = 5_000_000  # that the axes may span, legal or not
+MOST_LAUNCHES = 4096  # of one kernel
 
 _Items = tuple[tuple[str, Any], ...]
+
+
+@runtime_checkable
+class HasVariants(Protocol):
+    """A family in which one choice decides the other axes, as CUTLASS's operator class does."""
+
+    def variant(self, problem: Problem, target: Target, narrowed: Axes) -> Family[Any]: ...
 
 
 @dataclass
@@ -39,6 +51,7 @@ class Space:
     axes: Axes
     kernels: tuple[Config, ...]
     pruning: Pruning
+    user_rules: tuple[Rule, ...] = ()
 
     @property
     def total(self) -> int:
@@ -47,47 +60,85 @@ class Space:
 
     def allows(self, config: Config) -> bool:
         """Whether a launch of one of these kernels is legal too."""
-        rules = [rule for rule in self.family.rules if rule.needs_problem]
+        rules = [rule for rule in (*self.family.rules, *self.user_rules) if rule.needs_problem]
         return not broken_rules(rules, config, self.target, self.problem)
 
     def launches(self, kernel: Config) -> list[Config]:
         """Every legal launch of a kernel."""
+        return list(self.each_launch(kernel))
+
+    def each_launch(self, kernel: Config) -> Iterator[Config]:
         names = kernel.names("launch")
         every = (
             kernel.changed(dict(zip(names, values, strict=True)))
             for values in itertools.product(*(self.axes[name] for name in names))
         )
-        return [config for config in every if self.allows(config)]
+        return filter(self.allows, every)
 
 
 def enumerate_space(
-    family: Family[Any], problem: Problem, target: Target, narrowed: Axes | None = None
+    family: Family[Any],
+    problem: Problem,
+    target: Target,
+    narrowed: Axes | None = None,
+    user: UserSpace | None = None,
 ) -> Space:
-    """Apply a family's rules to its axes. `narrowed` replaces the values of some axes."""
-    problem = problem.row_major
-    axes = dict(family.axes(problem, target))
-    axes |= {name: values for name, values in (narrowed or {}).items() if name in axes}
+    """Apply a family's rules to its axes. `narrowed` replaces values, even those of `user`.
+
+    Raises:
+        TiletuneError: The user's space is not for this family, or is too large.
+    """
+    problem, narrowed, user = problem.row_major, narrowed or {}, user or UserSpace()
+    if misfit := user.misfit(family):
+        raise TiletuneError(misfit)
+    if isinstance(family, HasVariants):
+        family = family.variant(problem, target, {**user.axes, **narrowed})
+    axes = dict(user.applied_to(family.axes(problem, target)))
+    axes |= {name: values for name, values in narrowed.items() if name in axes}
+    _refuse_too_many(family, axes)
+    user_rules = user.all_rules(family)
     launch = family.config_type.names("launch")
     fixed = family.given(problem) | {name: axes[name][0] for name in launch}
     searched = tuple((name, values) for name, values in axes.items() if name not in launch)
-    buildable, pruned = _buildable(family, tuple(fixed.items()), searched, target)
+    early = tuple(rule for rule in (*family.rules, *user_rules) if not rule.needs_problem)
+    buildable, pruned = _buildable(family, early, tuple(fixed.items()), searched, target)
 
     pruning = Pruning(pruned.counts.copy(), dict(pruned.examples))
-    rules = [rule for rule in family.rules if rule.needs_problem]
+    space = Space(family, problem, target, axes, (), pruning, user_rules)
+    rules = [rule for rule in (*family.rules, *user_rules) if rule.needs_problem]
+    asks_launch = [rule for rule in user_rules if rule.needs_problem]
     kernels = []
     for config in buildable:
         for rule in rules:
             if message := rule.check(config, problem):
-                pruning.add(rule.name, message)
+                # A user may rule out the plainest launch, and leave others.
+                other = next(space.each_launch(config), None) if rule in asks_launch else None
+                if other is None:
+                    pruning.add(rule.name, message)
+                else:
+                    kernels.append(other)
                 break
         else:
             kernels.append(config)
-    return Space(family, problem, target, axes, tuple(kernels), pruning)
+    return replace(space, kernels=tuple(kernels))
+
+
+def _refuse_too_many(family: Family[Any], axes: Axes) -> None:
+    for role, what, most in (
+        ("axis", "kernels", MOST_KERNELS),
+        ("launch", "launches", MOST_LAUNCHES),
+    ):
+        count = math.prod(len(axes[name]) for name in family.config_type.names(role))
+        if count > most:
+            raise TiletuneError(
+                f"the axes of {family.name} span {count:,} {what}, and the limit is {most:,}; "
+                f"give some of them fewer values"
+            )
 
 
 @lru_cache(maxsize=32)
 def _buildable(
-    family: Family[Any], fixed: _Items, axes: _Items, target: Target
+    family: Family[Any], rules: tuple[Rule, ...], fixed: _Items, axes: _Items, target: Target
 ) -> tuple[list[Config], Pruning]:
     """The rows that pass the rules about kernels. Problems with equal types share the answer.
 
@@ -125,5 +176,4 @@ def _buildable(
         for value in choices:
             yield from walk(depth + 1, {**vars(config), name: value}, still_waiting)
 
-    rules: list[tuple[str | None, Rule]] = [(None, r) for r in family.rules if not r.needs_problem]
-    return list(walk(0, dict(fixed), rules)), pruning
+    return list(walk(0, dict(fixed), [(None, rule) for rule in rules])), pruning

@@ -1,10 +1,10 @@
 """Reading the KEY=VALUE descriptions of a configuration that users write."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from tiletune.errors import TiletuneError, require_choice
-from tiletune.space.problem import TRIANGLE_CHOICES
+from tiletune.space.problem import MAX_EXTENT, TRIANGLE_CHOICES
 
 _LARGEST = 1 << 16  # far beyond any tile, stage count or alignment
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -19,12 +19,21 @@ def parse_extents(text: str, what: str, forms: Collection[str]) -> tuple[int, ..
     return tuple(map(int, parts))
 
 
+def spell_extents(extents: Iterable[int]) -> str:
+    """A shape as users write it."""
+    return "x".join(map(str, extents))
+
+
 class Keys:
     """Typed access to a user's keys. It remembers which were read, to refuse the others."""
 
-    def __init__(self, given: Mapping[str, object]) -> None:
+    def __init__(self, given: Mapping[str, object], ignore_unknown: bool = False) -> None:
+        self._ignore_unknown = ignore_unknown
         self._given = {key: value for key, value in given.items() if value is not None}
         self._known = {"family"}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._given
 
     def text(self, key: str, default: str) -> str:
         self._known.add(key)
@@ -38,17 +47,17 @@ class Keys:
     def flag(self, key: str, default: bool = False) -> bool:
         return _TRUTH[self.choice(key, _TRUTH, str(default))]
 
-    def number(self, key: str, default: int, least: int = 1) -> int:
+    def number(self, key: str, default: int, least: int = 1, most: int = _LARGEST) -> int:
         value = self.text(key, str(default))
-        if not re.fullmatch(r"[0-9]{1,9}", value) or not least <= int(value) <= _LARGEST:
+        if not re.fullmatch(r"[0-9]{1,10}", value) or not least <= int(value) <= most:
             raise TiletuneError(
-                f"{key} is {value!r}; it must be a whole number from {least} to {_LARGEST:,}"
+                f"{key} is {value!r}; it must be a whole number from {least} to {most:,}"
             )
         return int(value)
 
     def shape(self, key: str, default: tuple[int, ...]) -> dict[str, int]:
         """`tile=MxNxK`, or `tile_m`, `tile_n` and `tile_k`, as those three fields."""
-        whole = parse_extents(self.text(key, "x".join(map(str, default))), key, ["MxNxK"])
+        whole = parse_extents(self.text(key, spell_extents(default)), key, ["MxNxK"])
         names = [f"{key}_{letter}" for letter in "mnk"]
         return {name: self.number(name, size) for name, size in zip(names, whole, strict=True)}
 
@@ -59,6 +68,12 @@ class Keys:
             for key, allowed in TRIANGLE_CHOICES.items()
         }
 
+    def sizes(self) -> dict[str, int]:
+        """The problem's `m`, `n` and `k`, with 0 for each that is left out."""
+        return {key: self.number(key, 0, least=0, most=MAX_EXTENT) for key in "mnk"}
+
     def refuse_unread(self) -> None:
+        if self._ignore_unknown:
+            return
         for key in self._given:
             require_choice("key", key, sorted(self._known))

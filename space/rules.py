@@ -48,6 +48,28 @@ def broken_rules(
     return reasons
 
 
+def is_power_of_two(number: int) -> bool:
+    return number > 0 and not number & (number - 1)
+
+
+@rule
+def sizes_are_aligned(config: Any, target: Target) -> str | None:
+    """An access may not straddle the end of a row (`can_implement` in gemm/kernel/*)."""
+    m, n, k = config.m, config.n, config.k
+    a, b = (("m", m), ("k", k)), (("k", k), ("n", n))
+    if config.problem == "trmm":
+        order = ("m", m) if config.side == "left" else ("n", n)
+        a, b = (order, order), (("m", m), ("n", n))
+    for letter, sides in (("a", a), ("b", b), ("c", (("m", m), ("n", n)))):
+        key, extent = sides[getattr(config, f"layout_{letter}") == "row"]
+        if extent % (align := getattr(config, f"align_{letter}")):
+            return (
+                f"{key} is {extent:,}, and is contiguous in {letter.upper()}; it must be a "
+                f"multiple of align_{letter}, which is {align}"
+            )
+    return None
+
+
 @rule
 def fits_shared_memory(config: Any, target: Target) -> str | None:
     """A block's shared memory is limited by the architecture."""

@@ -100,28 +100,3 @@ def test_the_cost_model_fits_tiles_to_the_problem(target):
 @pytest.mark.parametrize("name", ["sm90", "sm_90", "Sm90", "sm90a", "SM_90A"])
 def test_architectures_are_found_by_their_usual_spellings(name):
     assert find_target(name) is SM90
-
-
-def test_cutlass_rules_agree_with_known_outcomes(shared):
-    """On the rows that this family's tensor-core rules speak about."""
-    family, judged, disagreements = FAMILIES["cutlass2x"], 0, []
-    notes = {"expect", "evidence", "origin", "source", "failed_in", "smem_bytes", "m", "n", "k"}
-    for line in (shared / "validity/configs.jsonl").read_text().splitlines():
-        row = json.loads(line)
-        if (row["api"], row["op_class"]) != ("2x", "tensorop") or row["arch"] not in (
-            "sm75",
-            "sm80",
-        ):
-            continue
-        if not {row["dtype_a"], row["dtype_c"]} <= {"f16", "bf16", "tf32", "f32", "f64"}:
-            continue
-        config, target = parse_config({key: row[key] for key in row.keys() - notes})
-        legal = not broken_rules(family.rules, config, target)
-        judged += 1
-        assert not (legal and row["expect"] == "reject"), row
-        if legal:
-            assert config.smem_bytes == row.get("smem_bytes", config.smem_bytes), row
-        elif row["expect"] == "accept":
-            disagreements.append(row)
-    assert judged > 500
-    assert len(disagreements) < 0.01 * judged

@@ -12,6 +12,7 @@ from tiletune.space.families.wgmma import Wgmma
 from tiletune.space.family import Axes, Family
 from tiletune.space.problem import Problem
 from tiletune.space.target import Target
+from tiletune.space.user_space import UserSpace
 
 # In order of preference: a problem goes to the first family that has a legal kernel for it.
 FAMILIES: dict[str, Family[Any]] = {family.name: family for family in (Wgmma(), Cutlass2x())}
@@ -35,7 +36,11 @@ def parse_config(keys: Mapping[str, object]) -> tuple[Config, Target]:
 
 
 def legal_spaces(
-    problem: Problem, target: Target, families: Sequence[str] = (), narrowed: Axes | None = None
+    problem: Problem,
+    target: Target,
+    families: Sequence[str] = (),
+    narrowed: Axes | None = None,
+    user: UserSpace | None = None,
 ) -> list[Space]:
     """The spaces to search: those of `families`, or the first family's that is not empty.
 
@@ -43,8 +48,8 @@ def legal_spaces(
         TiletuneError: No kernel is legal. The message names the rules that removed them.
     """
     spaces = []
-    for name in families or _families_with(narrowed or {}):
-        spaces.append(enumerate_space(find_family(name), problem, target, narrowed))
+    for name in families or families_for(narrowed, user):
+        spaces.append(enumerate_space(find_family(name), problem, target, narrowed, user))
         if spaces[-1].kernels and not families:
             break
     if legal := [space for space in spaces if space.kernels]:
@@ -57,7 +62,12 @@ def legal_spaces(
     raise TiletuneError("\n".join(lines))
 
 
-def _families_with(axes: Axes) -> list[str]:
-    """To ask for an operator class is to ask for a family that has them."""
-    names = {name: family.config_type.names("axis", "launch") for name, family in FAMILIES.items()}
-    return [name for name in FAMILIES if set(axes) <= set(names[name])]
+def families_for(narrowed: Axes | None, user: UserSpace | None) -> list[str]:
+    """To ask for an axis, such as an operator class, is to ask for a family that has it."""
+    misfits = {}
+    for name, family in FAMILIES.items():
+        unknown = set(narrowed or ()) - set(family.config_type.names("axis", "launch"))
+        misfits[name] = f"{name} has no {min(unknown)}" if unknown else user and user.misfit(family)
+    if all(misfits.values()):
+        raise TiletuneError("no family fits: " + "; ".join(map(str, misfits.values())))
+    return [name for name, misfit in misfits.items() if not misfit]

@@ -2,6 +2,7 @@
 
 import json as json_module
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,9 +10,14 @@ import typer
 from tiletune.cli import options as o
 from tiletune.errors import TiletuneError
 from tiletune.space.enumeration import Space, enumerate_space
-from tiletune.space.families import FAMILIES, find_family, legal_spaces, parse_config
-from tiletune.space.rules import broken_rules
+from tiletune.space.families import FAMILIES, families_for, find_family, legal_spaces, parse_config
+from tiletune.space.keys import spell_extents
 from tiletune.space.target import find_target
+
+SpaceFile = Annotated[
+    Path | None,
+    typer.Option("--space", metavar="FILE", help="TOML that changes axes and adds constraints."),
+]
 
 
 def space(
@@ -30,10 +36,12 @@ def space(
     fast_accum: o.FastAccum = False,
     op_class: o.OpClass = None,
     family: o.Families = None,
+    space_file: SpaceFile = None,
     json: o.Json = False,
 ) -> None:
     """Count a space, and what each rule removed."""
     from tiletune.cli.printing import print_json
+    from tiletune.space.space_file import read_space
 
     problems = o.make_problems(
         problem,
@@ -56,10 +64,11 @@ def space(
     else:
         target = find_target(arch)
     narrowed = o.narrowed_axes(op_class)
+    user = read_space(space_file) if space_file else None
     for each in problems if shape else problems[:1]:
-        legal_spaces(each, target, family or (), narrowed)  # refuses if all are empty
-        for name in family or FAMILIES:
-            found = enumerate_space(find_family(name), each, target, narrowed)
+        legal_spaces(each, target, family or (), narrowed, user)  # refuses if all are empty
+        for name in family or families_for(narrowed, user):
+            found = enumerate_space(find_family(name), each, target, narrowed, user)
             if json:
                 print_json([each.to_row() | _summary(found)])
             else:
@@ -108,15 +117,36 @@ def emit(
 ) -> None:
     """Print a kernel's source."""
     from tiletune.codegen.render import render
+    from tiletune.space.checking import check_keys
 
-    config, target = parse_config(read_keys(keys or []))
-    family = find_family(config.family)
-    if reasons := broken_rules(family.rules, config, target):
+    given = read_keys(keys or [])
+    verdict = check_keys(given)
+    if verdict.config.family not in FAMILIES:
+        raise TiletuneError(
+            f"{verdict.config.family} has no template, and can only be checked; use `tune check`, "
+            f"or emit with family=wgmma or api=2x"
+        )
+    if not verdict.legal:
         print("This configuration is illegal:", file=sys.stderr)
-        for reason in reasons:
+        for reason in verdict.reasons:
             print(f"  {reason.rule}: {reason.message}", file=sys.stderr)
         raise typer.Exit(1)
-    print(render(family, [config]), end="")
+    config, _ = parse_config(given)
+    print(render(find_family(config.family), [config]), end="")
+
+
+def read_object(text: str) -> dict[str, object]:
+    """A JSON object of keys. A list of numbers is a shape."""
+    try:
+        found = json_module.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise TiletuneError(f"the JSON is malformed ({error}); quote it whole") from None
+    if not isinstance(found, dict):
+        raise TiletuneError('the JSON is no object; write, for example, {"tile": "128x128x32"}')
+    return {
+        key: spell_extents(value) if isinstance(value, list) else value
+        for key, value in found.items()
+    }
 
 
 def read_keys(words: list[str]) -> dict[str, object]:
@@ -124,10 +154,7 @@ def read_keys(words: list[str]) -> dict[str, object]:
     keys: dict[str, object] = {}
     for word in words:
         if word.lstrip().startswith("{"):
-            try:
-                keys |= json_module.loads(word)
-            except ValueError as error:
-                raise TiletuneError(f"the JSON is malformed ({error}); quote it whole") from None
+            keys |= read_object(word)
         elif "=" in word:
             key, _, value = word.partition("=")
             keys[key.strip().lower()] = value

@@ -13,6 +13,7 @@ LOAD_LATENCY = 1300  # from device memory, under load
 STEP_OVERHEAD = 45  # one step's barrier and address arithmetic
 SMEM_BYTES_PER_CLOCK = 128
 L2_BYTES_PER_CLOCK = 40  # into one multiprocessor
+SIMT_FLOPS_PER_CLOCK = 128
 LAUNCH_US = 2.0  # a kernel or a memset in a graph
 HOPPER_MMA_SHARE = 0.62  # of the peak, which only wgmma reaches
 
@@ -41,7 +42,9 @@ def _step_clocks(
 ) -> float:
     """One step along k of `blocks` blocks that share a multiprocessor."""
     rate = hardware.flops_per_clock(problem.dtype)
-    if capability(hardware.arch) >= 90:
+    if config.core == "simt":
+        rate = min(rate, SIMT_FLOPS_PER_CLOCK)
+    elif capability(hardware.arch) >= 90:
         rate *= 0.5 if problem.dtype == "f64" else HOPPER_MMA_SHARE
     # A multiprocessor has four tensor cores, and a warp alone on one leaves it gaps.
     warps = config.warps * blocks
@@ -55,7 +58,7 @@ def _step_clocks(
     # Short rows fetch half a line at a time.
     short = any(op.k_major and config.tile_k * op.size < 128 for op in config.operands)
     loads = blocks * loaded_bytes / L2_BYTES_PER_CLOCK * (1.15 if short else 1)
-    latency = LOAD_LATENCY / (config.stages - 1)
+    latency = LOAD_LATENCY / max(0.5, config.stages - 1)
     spills = 1 + max(0, config.registers - 255) / 24
     return soft_max(arithmetic, shared, issue, loads, latency, sharpness=3) * spills
 
@@ -99,5 +102,6 @@ def predict_us(config: Config, problem: Problem, hardware: Hardware) -> float:
     launches = 1 + (config.split_k > 1 or config.stream_k or problem.kind == "grouped")
     blocks_us = clocks / hardware.clock_mhz * (1 + thrash)
     busy_us = soft_max(blocks_us, memory_us(problem, hardware), sharpness=3)
-    deepest = max(k for _, _, k in instructions(config.dtype_a, capability(hardware.arch)))
+    shapes = instructions(config.core, config.dtype_a, capability(hardware.arch))
+    deepest = max((k for _, _, k in shapes), default=config.instruction_k)
     return (busy_us + launches * LAUNCH_US) * (1 if config.instruction_k == deepest else 1.15)

@@ -3,58 +3,94 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tiletune.space.dtypes import DTYPES
-from tiletune.space.families.cutlass2x.config import Cutlass2xConfig
+from tiletune.errors import require_choice
+from tiletune.space.elements import ELEMENTS
+from tiletune.space.families.cutlass2x.config import Cutlass2xConfig, TagOnly, WrittenConfig
 from tiletune.space.families.cutlass2x.instructions import instructions
 from tiletune.space.keys import Keys
-from tiletune.space.problem import KINDS
+from tiletune.space.problem import KINDS, Size
 from tiletune.space.target import Target, find_target
 
 OP_CLASSES = ("tensorop", "simt", "wmma")
+OPERATORS = (
+    "auto",
+    "default",
+    *(
+        f"OpMultiplyAdd{kind}"
+        for kind in ("", "Saturate", "FastAccum", "FastF32", "Complex", "ComplexFastF32")
+    ),
+    "OpMultiplyAddGaussianComplex",
+)
 
 
 def parse_keys(given: Mapping[str, object]) -> tuple[Cutlass2xConfig, Target]:
-    """`arch` is the ArchTag, and the limits are that architecture's."""
-    keys = Keys(given)
+    """The kernel alone, without what else the keys say."""
+    written, target = parse_written(Keys(given))
+    names = Cutlass2xConfig.names("given", "axis", "launch")
+    return Cutlass2xConfig(**{name: getattr(written, name) for name in names}), target
+
+
+def parse_written(keys: Keys) -> tuple[WrittenConfig, Target]:
+    """`arch` is the ArchTag, and the limits are that architecture's.
+
+    Beside an `arch_tag`, `arch` is the GPU, and limits the instructions too.
+    """
     keys.choice("api", ["2x"], "2x")
     tag = find_target(keys.text("arch_tag", keys.text("arch", "sm80")))
     target = find_target(keys.text("arch", tag.arch))
+    if not ("arch" in keys and "arch_tag" in keys):
+        target = TagOnly(**vars(target))
     problem = keys.choice("problem", KINDS, "gemm")
-    trmm = problem == "trmm"
+    op_class = keys.choice("op_class", OP_CLASSES, "tensorop")
+    trmm, simt = problem == "trmm", op_class == "simt"
 
-    dtype = keys.choice("dtype", DTYPES, "f32" if trmm else "f16")
-    a = DTYPES[keys.choice("dtype_a", DTYPES, dtype)]
-    b = DTYPES[keys.choice("dtype_b", DTYPES, a.name)]
-    c = DTYPES[keys.choice("dtype_c", DTYPES, a.output)]
-    vector = {dtype.name: 1 if dtype.size == 8 else 16 // dtype.size for dtype in (a, b, c)}
+    dtype = keys.choice("dtype", ELEMENTS, "f32" if trmm else "f16")
+    a = ELEMENTS[keys.choice("dtype_a", ELEMENTS, dtype)]
+    b = ELEMENTS[keys.choice("dtype_b", ELEMENTS, a.name)]
+    c = ELEMENTS[keys.choice("dtype_c", ELEMENTS, a.output)]
+    operator = keys.text("operator", "auto")
+    require_choice("operator", operator, OPERATORS)
 
-    side = 64 if a.size == 8 else 128
-    tile = keys.shape("tile", (side, side, max(16, 64 // a.size)))
+    side = 64 if a.size >= 8 else 128
+    tile = keys.shape("tile", (side, side, 8 if simt else max(16, 64 // a.size)))
     halves = [extent // 2 if extent >= 64 else extent for extent in tile.values()]
-    shapes = instructions(a.name, target.capability) or [(16, 8, 8)]
+    core = "volta" if (op_class, tag.arch) == ("tensorop", "sm70") else op_class
+    multistage = op_class == "tensorop" and min(tag.capability, target.capability) >= 80
     values: dict[str, Any] = {
         "problem": problem,
         "dtype_a": a.name,
         "dtype_b": b.name,
         "dtype_c": c.name,
-        "dtype_acc": keys.choice("dtype_acc", DTYPES, a.accumulator),
-        "math": keys.choice("math", ["plain", "3xtf32"], "plain"),
+        "dtype_acc": keys.choice("dtype_acc", ELEMENTS, a.accumulators[0]),
+        "math": keys.choice(
+            "math", ["plain", "3xtf32"], "3xtf32" if operator.endswith("FastF32") else "plain"
+        ),
         "layout_a": keys.choice("layout_a", ["row", "col"], "row"),
         "layout_b": keys.choice("layout_b", ["row", "col"], "col"),
         "layout_c": keys.choice("layout_c", ["row", "col"], "row"),
         **keys.triangle(problem),
-        "op_class": keys.choice("op_class", OP_CLASSES, "tensorop"),
+        "op_class": op_class,
         "arch_tag": tag.arch,
         **tile,
         **keys.shape("warp", (halves[0], halves[1], tile["tile_k"])),
-        **keys.shape("instruction", shapes[-1]),
-        "stages": keys.number("stages", 3 if target.capability >= 80 else 2),
-        "align_a": keys.number("align_a", 1 if trmm else vector[a.name]),
-        "align_b": keys.number("align_b", vector[b.name]),
-        "align_c": keys.number("align_c", vector[c.name]),
+        **keys.shape("instruction", _usual_instruction(core, a.name, target.capability)),
+        "stages": keys.number("stages", 3 if multistage else 2),
+        "align_a": keys.number("align_a", 1 if trmm or simt else a.vector),
+        "align_b": keys.number("align_b", 1 if simt else b.vector),
+        "align_c": keys.number("align_c", 1 if simt else c.vector),
         "exchange": keys.flag("exchange"),
         "stream_k": keys.flag("stream_k"),
         **{key: keys.number(key, 1) for key in Cutlass2xConfig.names("launch")},
+        "written_operator": operator,
+        **keys.sizes(),
     }
     keys.refuse_unread()
-    return Cutlass2xConfig(**values), target
+    return WrittenConfig(**values), target
+
+
+def _usual_instruction(core: str, dtype: str, capability: int) -> Size:
+    if core == "simt":
+        return 1, 1, 1
+    core = "mma" if core == "tensorop" else core
+    shapes = instructions(core, dtype, capability) or instructions(core, dtype)
+    return [(16, 8, 8), *shapes][-1]

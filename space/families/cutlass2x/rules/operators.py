@@ -1,0 +1,43 @@
+"""The math operator of an instantiation that a user wrote."""
+
+from tiletune.space.elements import FP8
+from tiletune.space.families.cutlass2x.config import Cutlass2xConfig as Config
+from tiletune.space.families.cutlass2x.config import WrittenConfig
+from tiletune.space.rules import rule
+from tiletune.space.target import Target
+
+
+def _has_defaults(config: Config) -> bool:
+    if config.op_class != "tensorop" or config.arch_tag in ("sm70", "sm75", "sm80"):
+        return True
+    served = {"sm89": FP8, "sm90": ("f64", "cf64")}
+    return config.dtype_a in served.get(config.arch_tag, ())
+
+
+@rule
+def operator_is_defined(config: WrittenConfig, target: Target) -> str | None:
+    """Omitted arguments come from gemm/device/default_gemm_configuration.h.
+
+    After Sm80, it has tensor-core entries only for fp8 under Sm89 and for doubles under Sm90.
+    """
+    written = config.written_operator
+    if written == "default" and not _has_defaults(config):
+        return (
+            f"DefaultGemmConfiguration has no entry for {config.dtype_a} under {config.arch_tag}, "
+            f"so the default math operator is undefined; write every argument up to "
+            f"cutlass::arch::{config.operator}"
+        )
+    allowed = ["auto", config.operator]
+    # The default is OpMultiplyAdd, with entries of their own for s8 and for tensor-core cf64.
+    if not config.is_complex or (config.dtype_a, config.core) == ("cf64", "mma"):
+        allowed.append("default")
+    if config.dtype_a in FP8:
+        allowed.append("OpMultiplyAddFastAccum")
+    if (config.dtype_a, config.core) == ("cf64", "mma"):
+        allowed.append("OpMultiplyAddGaussianComplex")
+    if written not in allowed:
+        return (
+            f"{config.dtype_a} {config.op_class} has no kernel for the operator {written}; "
+            f"use cutlass::arch::{config.operator}"
+        )
+    return None

@@ -1,0 +1,1 @@
+"""CUTLASS 3.x kernels from `CollectiveBuilder`. They can be checked, and have no template."""

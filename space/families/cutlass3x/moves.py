@@ -1,0 +1,18 @@
+"""The changes from which a fix of a `cutlass3x` configuration is made."""
+
+from collections.abc import Iterator
+
+from tiletune.space.families.cutlass3x.config import SCHEDULES, Cutlass3xConfig
+from tiletune.space.fixes import POWERS, Move, choices, numbers, operand_moves
+from tiletune.space.target import Target
+
+
+def moves(config: Cutlass3xConfig, target: Target) -> Iterator[Move]:
+    for key in ("tile_m", "tile_n", "tile_k"):
+        yield from numbers(config, key, POWERS[3:])
+    for key in ("cluster_m", "cluster_n", "cluster_k"):
+        yield from numbers(config, key, POWERS[:3])
+    yield from numbers(config, "stages", range(2, 9))
+    yield from choices(config, "schedule", SCHEDULES.get(config.arch_tag, ()), 1.1)
+    yield from choices(config, "op_class", ["tensorop"], 3)
+    yield from operand_moves(config)

@@ -1,0 +1,111 @@
+"""The search for the legal configuration nearest to an illegal one."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tiletune.space.config import Config, Value
+from tiletune.space.elements import ELEMENTS
+from tiletune.space.rules import Rule
+from tiletune.space.target import Target
+
+POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+MOST_TRIES = 4000  # about a tenth of a second
+# Each rule that is still broken counts as this much distance, which leads the search downhill.
+RULE_COST = 2.0
+
+
+class Move(NamedTuple):
+    """A change, and how far it takes a user from what they wrote. A fix has one for each knob."""
+
+    cost: float
+    knob: str
+    changes: Mapping[str, Value]
+
+
+def stretch(old: int, new: int) -> float:
+    """The cost of changing a number: 1, and a little for each doubling."""
+    return 0 if old == new else 1 + abs(math.log2(max(1, new) / max(1, old))) / 8
+
+
+def numbers(config: Config, key: str, values: Iterable[int]) -> Iterator[Move]:
+    old = getattr(config, key)
+    return (Move(stretch(old, new), key, {key: new}) for new in values if new != old)
+
+
+def choices(config: Config, key: str, values: Iterable[Value], cost: float) -> Iterator[Move]:
+    return (Move(cost, key, {key: new}) for new in values if new != getattr(config, key))
+
+
+def operand_moves(config: Any) -> Iterator[Move]:
+    """Changes to a CUTLASS kernel's operands. Those that change the user's data cost the most."""
+    for key in ("align_a", "align_b", "align_c"):
+        for move in numbers(config, key, POWERS[:5]):
+            stricter = move.changes[key] > getattr(config, key)
+            yield move._replace(cost=move.cost + stricter)
+    element = ELEMENTS[config.dtype_a]
+    yield from choices(config, "dtype_acc", element.accumulators[:1], 3)
+    yield from choices(config, "layout_a", ["row"], 5)
+    yield from choices(config, "layout_b", ["col"], 5)
+    yield from choices(config, "dtype_b", [element.name], 6)
+    yield from choices(config, "dtype_c", [element.output], 6)
+
+
+class _Point(NamedTuple):
+    """An illegal configuration on the way, with the first of the rules that it breaks."""
+
+    values: dict[str, Value]
+    cost: float
+    knobs: frozenset[str]
+    rule: Rule
+    message: str
+    broken: int
+
+
+def nearest_legal(
+    config: Config, target: Target, rules: Sequence[Rule], moves: Iterable[Move]
+) -> Config | None:
+    """A best-first search from an illegal configuration, or None if it finds nothing in time.
+
+    Each step must answer the first broken rule: a move that leaves its message as it was is
+    dropped after that one check. So few configurations meet all the rules.
+    """
+    ordered = sorted(moves, key=lambda move: move.cost)
+    queue: list[tuple[float, int, _Point, int]] = []
+    arrival = itertools.count()
+
+    def offer(point: _Point, index: int) -> None:
+        """Queue the point's cheapest move from `index` on."""
+        while index < len(ordered) and ordered[index].knob in point.knobs:
+            index += 1
+        if index < len(ordered):
+            promise = point.cost + ordered[index].cost + RULE_COST * point.broken
+            heapq.heappush(queue, (promise, next(arrival), point, index))
+
+    def is_legal(candidate: Config, values: dict[str, Value], cost: float, knobs: Any) -> bool:
+        broken = [(rule, said) for rule in rules if (said := rule.check(candidate, target))]
+        if broken:
+            offer(_Point(values, cost, knobs, *broken[0], len(broken)), 0)
+        return not broken
+
+    if is_legal(config, config.values(), 0, frozenset()):
+        return config
+    seen = set()
+    for _ in range(MOST_TRIES):
+        if not queue:
+            break
+        _, _, point, index = heapq.heappop(queue)
+        offer(point, index + 1)
+        move = ordered[index]
+        values = {**point.values, **move.changes}
+        candidate = object.__new__(type(config))  # a frozen dataclass's own __init__ is slow
+        vars(candidate).update(values)
+        if point.rule.check(candidate, target) == point.message:
+            continue
+        if (identity := tuple(values.values())) not in seen:
+            seen.add(identity)
+            if is_legal(candidate, values, point.cost + move.cost, point.knobs | {move.knob}):
+                return candidate
+    return None
