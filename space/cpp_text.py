@@ -11,7 +11,7 @@ from tiletune.space.constraints import constant
 from tiletune.space.elements import ELEMENTS
 
 LONGEST_LIST = 20_000  # characters of one argument list
-MOST_STEPS = 2_000  # aliases followed for one instantiation
+MOST_STEPS = 500  # aliases followed for one instantiation
 DEEPEST = 32
 
 _ELEMENT_NAMES = {e.cpp.rpartition("::")[2]: e.name for e in ELEMENTS.values()} | {
@@ -69,8 +69,9 @@ class Scope:
 
     def template(self, text: str) -> tuple[str, list[str]]:
         """The name that `text` stands for, and its own template arguments."""
+        depth = 0
         while (plain := _BLANK.sub("", text[:LONGEST_LIST])) in self._aliases:
-            self._step(plain)
+            self._step(plain, depth := depth + 1)
             text = self._aliases[plain]
         head, bracket, _ = plain.partition("<")
         arguments = split_arguments(plain, len(head))[0] if bracket else []

@@ -57,8 +57,8 @@ def sizes_are_aligned(config: Any, target: Target) -> str | None:
     """An access may not straddle the end of a row (`can_implement` in gemm/kernel/*)."""
     m, n, k = config.m, config.n, config.k
     a, b = (("m", m), ("k", k)), (("k", k), ("n", n))
-    if config.problem == "trmm":
-        order = ("m", m) if config.side == "left" else ("n", n)
+    if side := getattr(config, "side", None):
+        order = ("m", m) if side == "left" else ("n", n)
         a, b = (order, order), (("m", m), ("n", n))
     for letter, sides in (("a", a), ("b", b), ("c", (("m", m), ("n", n)))):
         key, extent = sides[getattr(config, f"layout_{letter}") == "row"]

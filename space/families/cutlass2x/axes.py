@@ -22,9 +22,9 @@ def search_axes(op_class: str, problem: Problem, target: Target) -> Axes:
     if dtype.size == 8 or simt:
         left = right = output = 1
     core = op_class if op_class != "tensorop" else "volta" if target.arch == "sm70" else "mma"
-    # The tag is Sm80 at most, and so are the instructions. With no instruction at all, the rule
-    # that says so needs a row to reject.
-    shapes = [*instructions(core, dtype.storage, min(80, target.capability))] or [(16, 8, 8)]
+    # Hopper's f64 instruction is left to the wgmma family, and to users' own spaces. With no
+    # instruction at all, the rule that says so needs a row to reject.
+    shapes = [*instructions(core, dtype.storage, min(89, target.capability))] or [(16, 8, 8)]
     depths = (4, 8, 16) if simt else (16, 32, 64)
     warps = (8, 16, 32, 64) if simt else (16, 32, 64, 128)
     stages = {"simt": (2, 3, 4, 5), "wmma": (1, 2), "volta": (2,), "mma": (2, 3, 4, 5, 6, 8, 10)}

@@ -66,7 +66,7 @@ def read_pasted(text: str) -> tuple[list[dict[str, object]], bool]:
     failures = []
     for inner in (False, True):
         found: list[dict[str, object]] = []
-        for name, arguments in _instantiations(text, inner):
+        for name, arguments in dict.fromkeys(_instantiations(text, inner)):
             try:
                 keys = _read(name, arguments, Scope(aliases))
             except TiletuneError as failure:
@@ -93,7 +93,7 @@ def _repeats(keys: dict[str, object], other: dict[str, object], complaint: bool)
     return all(keys[key] == other[key] for key in keys.keys() & other.keys() - {"operator"})
 
 
-def _instantiations(text: str, inner: bool) -> Iterator[tuple[str, list[str]]]:
+def _instantiations(text: str, inner: bool) -> Iterator[tuple[str, tuple[str, ...]]]:
     for count, start in enumerate(_START.finditer(text)):
         if count == MOST_INSTANTIATIONS:
             raise TiletuneError(f"the text has over {count:,} instantiations; paste fewer")
@@ -111,10 +111,10 @@ def _instantiations(text: str, inner: bool) -> Iterator[tuple[str, list[str]]]:
             bound = dict(binding.partition("=")[::2] for binding in bindings)
             arguments = [bound.get(argument, argument) for argument in arguments]
         if len(arguments) >= 6:
-            yield name, arguments
+            yield name, tuple(arguments)
 
 
-def _read(name: str, arguments: list[str], scope: Scope) -> dict[str, object]:
+def _read(name: str, arguments: tuple[str, ...], scope: Scope) -> dict[str, object]:
     problem, parameters = _TEMPLATES[name]
     keys: dict[str, object] = {"problem": problem}
     for key, text in zip(parameters.split(), arguments, strict=False):

@@ -1,0 +1,154 @@
+"""The CUTLASS rules, against known outcomes and against the causes that they state."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tiletune import Problem, TiletuneError
+from tiletune.codegen.render import render
+from tiletune.space.checking import check_keys
+from tiletune.space.elements import ELEMENTS
+from tiletune.space.families import FAMILIES, legal_spaces
+from tiletune.space.ranking import rank
+from tiletune.space.target import TARGETS
+
+
+def keys(words):
+    return dict(word.split("=") for word in words.split())
+
+
+@pytest.fixture
+def judged(shared):
+    rows = map(json.loads, (shared / "validity/configs.jsonl").read_text().splitlines())
+    return [(row, check_keys(row, ignore_unknown=True)) for row in rows]
+
+
+def test_cutlass_rules_agree_with_known_outcomes(judged):
+    assert len(judged) > 1500
+    assert [row for row, verdict in judged if verdict.legal != (row["expect"] == "accept")] == []
+
+
+def test_shared_memory_is_what_the_compiler_found(judged):
+    sized = [(row, verdict) for row, verdict in judged if "smem_bytes" in row]
+    assert len(sized) > 400
+    assert [row for row, verdict in sized if verdict.config.smem_bytes != row["smem_bytes"]] == []
+
+
+def test_every_known_2x_failure_has_a_legal_fix(judged):
+    for row, verdict in judged:
+        assert verdict.fix or verdict.legal or row["api"] == "3x", row
+        if verdict.fix:
+            assert check_keys(row | verdict.fix, ignore_unknown=True).legal, row
+
+
+@pytest.mark.parametrize(
+    ("words", "rule"),
+    [
+        ("arch=sm86", "tag_has_the_kernel"),
+        ("problem=trmm op_class=simt", "tag_has_the_kernel"),
+        ("arch=sm90 dtype=f64 instruction=16x8x8", "instruction_exists"),
+        ("arch=sm75 arch_tag=sm75 instruction=16x8x16", "instruction_exists"),
+        ("dtype=s8 layout_b=row", "bytes_are_k_major"),
+        ("op_class=simt dtype=f32 arch=sm90 stages=3", "stages_suit_the_main_loop"),
+        ("op_class=wmma stages=3", "stages_suit_the_main_loop"),
+        ("dtype=f32 math=3xtf32 stages=2 tile=128x128x32", "split_operands_stay_f32"),
+        ("dtype=s8 dtype_c=f16 align_c=4", "output_vector_exists"),
+        ("op_class=simt dtype=f32 tile=64x64x8 warp=32x64x4", "k_is_sliced_by_narrow_types"),
+        ("dtype=cf64 tile=16x16x16", "wide_types_need_two_warps"),
+        ("layout_a=col tile=32x128x64 warp=16x64x64", "warps_find_their_fragments"),
+        ("op_class=wmma dtype=s8 layout_a=col instruction=8x32x16", "wmma_fragments_are_aligned"),
+        ("op_class=simt dtype=f32 tile=48x64x8 warp=24x64x8", "lanes_divide_warp"),
+        ("op_class=simt dtype=f32 tile=128x128x16", "padding_keeps_loads_aligned"),
+        ("tile=192x128x32 warp=64x64x32", "warps_share_copies"),
+        ("dtype=cf32 tile=96x64x16 warp=48x32x16", "copies_keep_the_permutation"),
+        ("op_class=wmma tile=192x64x32 warp=64x32x32", "threads_share_copies"),
+        ("arch=sm70 tile=128x64x32 warp=128x64x32", "volta_warps_are_short"),
+        ("dtype=s8 dtype_c=s8 warp=32x128x64", "byte_outputs_keep_their_order"),
+        ("tile=128x128x32 warp=32x128x32", "half_outputs_keep_their_order"),
+        ("dtype=s8 operator=OpMultiplyAdd", "operator_is_defined"),
+        ("k=100", "sizes_are_aligned"),
+        ("api=3x tile=64x128x64 schedule=cooperative", "tile_m_suits_the_schedule"),
+        ("api=3x problem=grouped schedule=tma", "schedule_exists"),
+        ("api=3x problem=grouped dtype=e4m3 layout_b=row", "layouts_suit_the_main_loop"),
+        ("api=3x schedule=pingpong align_a=4", "copies_are_aligned"),
+        ("api=3x tile=128x128x24", "tile_k_is_whole_instructions"),
+        ("api=3x stages=1", "pipeline_has_two_stages"),
+        ("api=3x tile=256x256x64 stages=4", "fits_shared_memory"),
+        ("api=3x arch=sm100 schedule=2sm", "cluster_can_launch"),
+        ("api=3x arch=sm100 tile=256x128x64", "tile_m_suits_the_schedule"),
+        ("api=3x arch=sm100 tile=256x24x64 cluster=2x1x1", "tile_n_suits_the_instruction"),
+        ("api=3x arch=sm120 cluster=2x1x1", "cluster_can_launch"),
+        ("family=wgmma tile=100x128x64", "consumers_share_the_rows"),
+    ],
+)
+def test_one_cause_breaks_one_rule_and_has_a_fix(words, rule):
+    verdict = check_keys(keys(words))
+    assert [reason.rule for reason in verdict.reasons] == [rule]
+    assert check_keys(keys(words) | verdict.fix).legal
+
+
+def test_a_tag_does_not_limit_the_instruction_and_says_so():
+    verdict = check_keys(keys("arch=sm80 dtype=f64 instruction=16x8x4"))
+    assert verdict.legal
+    assert "sm90 or later" in verdict.note
+
+
+def test_a_new_tag_keeps_the_memory_of_the_old():
+    assert check_keys(keys("arch=sm86 stages=8")).fix == {"arch": "sm80", "stages": 6}
+
+
+def test_a_fix_overrides_keys_as_they_were_spelled():
+    assert check_keys(keys("tile_k=48 warp=64x64x32")).fix.keys() == {"tile_k"}
+
+
+EXTENTS = st.sampled_from([1, 3, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 65536])
+SHAPES = st.tuples(EXTENTS, EXTENTS, EXTENTS).map(lambda shape: "x".join(map(str, shape)))
+COMMON = {
+    "problem": st.sampled_from(["gemm", "grouped", "trmm"]),
+    "arch": st.sampled_from(list(TARGETS)),
+    "op_class": st.sampled_from(["tensorop", "simt", "wmma"]),
+    "tile": SHAPES,
+    "stages": st.integers(1, 12),
+    **{key: st.sampled_from(list(ELEMENTS)) for key in ("dtype", "dtype_c")},
+    **{f"layout_{letter}": st.sampled_from(["row", "col"]) for letter in "abc"},
+    **{f"align_{letter}": EXTENTS for letter in "abc"},
+}
+ANY_KEYS = st.fixed_dictionaries(
+    {}, optional={**COMMON, "warp": SHAPES, "instruction": SHAPES}
+) | st.fixed_dictionaries({"api": st.just("3x")}, optional={**COMMON, "cluster": SHAPES})
+
+
+@given(ANY_KEYS)
+def test_any_configuration_gets_an_answer_and_any_fix_is_legal(written):
+    verdict = check_keys(written)
+    assert all(reason.message for reason in verdict.reasons)
+    if verdict.fix is not None:
+        assert not verdict.legal
+        assert check_keys(written | verdict.fix).legal
+
+
+@pytest.mark.parametrize(
+    ("problem", "arch", "asked", "found"),
+    [
+        (Problem.experts(512, 256, 256, 8, dtype="f64"), "sm70", None, "Simt"),
+        (Problem.gemm(512, 512, 512, dtype="f32"), "sm75", None, "Simt"),
+        (Problem.gemm(512, 512, 512, dtype="f16"), "sm70", None, "TensorOp"),
+        (Problem.gemm(512, 512, 512, dtype="f32"), "sm90", "simt", "Simt"),
+        (Problem.gemm(512, 512, 512, dtype="f16", alpha=2, beta=1), "sm80", "wmma", "WmmaTensorOp"),
+    ],
+)
+def test_each_operator_class_has_a_space(problem, arch, asked, found):
+    target = TARGETS[arch]
+    spaces = legal_spaces(problem, target, narrowed=asked and {"op_class": (asked,)})
+    ranked = rank(spaces, target.typical)
+    assert len(ranked) > 30
+    assert f"OpClass{found}," in render(FAMILIES["cutlass2x"], [ranked[0].config])
+    for candidate in ranked[::10]:
+        assert check_keys(json.loads(candidate.config.key) | {"arch": arch}).legal
+
+
+def test_fp8_problems_are_not_tuned_without_their_scales():
+    with pytest.raises(TiletuneError, match="needs_no_scales"):
+        legal_spaces(Problem.gemm(64, 64, 64, dtype="e4m3"), TARGETS["sm89"])
