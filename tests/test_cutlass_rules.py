@@ -7,10 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tiletune import Problem, TiletuneError
+from tiletune.codegen.nvcc import compile_library
+from tiletune.codegen.processes import ProcessGroup
 from tiletune.codegen.render import render
+from tiletune.codegen.toolchain import find_toolchain
 from tiletune.space.checking import check_keys
 from tiletune.space.elements import ELEMENTS
-from tiletune.space.families import FAMILIES, legal_spaces
+from tiletune.space.families import FAMILIES, legal_spaces, parse_config
 from tiletune.space.ranking import rank
 from tiletune.space.target import TARGETS
 
@@ -74,6 +77,11 @@ def test_every_known_2x_failure_has_a_legal_fix(judged):
         ("api=3x problem=grouped dtype=e4m3 layout_b=row", "layouts_suit_the_main_loop"),
         ("api=3x schedule=pingpong align_a=4", "copies_are_aligned"),
         ("api=3x tile=128x128x24", "tile_k_is_whole_instructions"),
+        ("api=3x schedule=cpasync tile=64x8x16 align_a=4", "threads_share_copies"),
+        (
+            "api=3x arch=sm100 dtype=f32 layout_b=row tile=128x16x32",
+            "transposed_tiles_are_whole_lines",
+        ),
         ("api=3x stages=1", "pipeline_has_two_stages"),
         ("api=3x tile=256x256x64 stages=4", "fits_shared_memory"),
         ("api=3x arch=sm100 schedule=2sm", "cluster_can_launch"),
@@ -152,3 +160,32 @@ def test_each_operator_class_has_a_space(problem, arch, asked, found):
 def test_fp8_problems_are_not_tuned_without_their_scales():
     with pytest.raises(TiletuneError, match="needs_no_scales"):
         legal_spaces(Problem.gemm(64, 64, 64, dtype="e4m3"), TARGETS["sm89"])
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        [
+            "op_class=simt dtype=bf16 tile=32x64x8",
+            "op_class=wmma tile=64x64x32",
+            "arch=sm70 tile=64x64x32",
+            "dtype=s8 tile=64x64x64",
+            "arch=sm90 tile=64x128x32 stages=2 layout_a=col layout_c=col",
+        ],
+        [
+            "problem=grouped op_class=simt dtype=f64 tile=32x32x16 warp=16x16x16 stages=4",
+            "problem=grouped dtype=cf32 tile=32x32x16 warp=16x16x16",
+        ],
+    ],
+    ids=["gemm", "grouped"],
+)
+def test_each_kind_of_kernel_builds_with_the_derived_memory(kernels):
+    assert all(check_keys(keys(words)).legal for words in kernels)
+    configs = [parse_config(keys(words))[0] for words in kernels]
+    source = render(FAMILIES["cutlass2x"], configs) + "".join(
+        f"static_assert(sizeof({c.kernel_name}_types::Kernel::SharedStorage) == {c.smem_bytes});\n"
+        for c in configs
+    )
+    compiled = compile_library(find_toolchain(90), source, 90, ProcessGroup())
+    assert compiled.binary, compiled.log

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tiletune.space.config import Config, axis, launch_axis
-from tiletune.space.elements import ELEMENTS
+from tiletune.space.elements import ELEMENTS, FP8
 from tiletune.space.problem import Size
 from tiletune.space.target import Target
 
@@ -247,8 +247,10 @@ class Cutlass2xConfig(Config):
         if self.core == "simt":  # a row or column of lanes all hold the same elements
             rows = zip(self.operands, self.simt_lanes, strict=True)
             fragments = sum(op.warp * op.size // lanes for op, lanes in rows) // 2
-        elif self.core != "mma":  # these instructions want each element in two threads
-            fragments *= 2
+        elif self.core != "mma":  # these instructions want each element in several threads
+            fragments *= 4 if self.core == "volta" else 2
+        elif self.dtype_a in FP8:  # a step's sums are kept apart, and then added
+            sums *= 2
         if self.math == "3xtf32":
             sums, fragments = 2 * sums, 2 * fragments
         staged = 0 if self.multistage else self.stage_bytes // (4 * self.threads)

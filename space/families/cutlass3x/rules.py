@@ -1,6 +1,7 @@
 """What a CUTLASS 3.x kernel needs. Headers without a folder are in gemm/collective/builders."""
 
 from tiletune.space.elements import FP8, type_clash
+from tiletune.space.families.cutlass2x.thread_maps import strip_gap
 from tiletune.space.families.cutlass3x.config import SCHEDULES
 from tiletune.space.families.cutlass3x.config import Cutlass3xConfig as Config
 from tiletune.space.keys import spell_extents
@@ -98,17 +99,18 @@ def tile_m_suits_the_schedule(config: Config, target: Target) -> str | None:
 
 @rule
 def tile_n_suits_the_instruction(config: Config, target: Target) -> str | None:
-    """Instructions come in steps of 8 columns or more (cute/arch/mma_sm{90,100_umma}.hpp)."""
+    """Instructions come in steps of 8 columns or more (cute/arch/mma_sm{90,100_umma}.hpp).
+
+    sm100's builder wants more than its instructions do: other widths fail in cute/layout.hpp.
+    """
     columns, step = config.tile_n, 8
     if config.arch_tag == "sm120":  # two warps along n, in groups of 32 columns
         step = 16 if columns <= 32 else 32
     elif config.arch_tag == "sm100":
         if columns > 256:
             return f"tile_n is {columns}; an instruction has 256 columns at most"
-        wide = (config.dtype_a == "s8" and (columns, config.main_loop) != (8, "1sm")) or (
-            config.dtype_a in FP8 and config.layout_b == "row"
-        )
-        step *= (2 if config.main_loop == "2sm" else 1) * (2 if wide else 1)
+        wide = config.dtype_a == "s8" or (config.dtype_a in FP8 and config.layout_b == "row")
+        step = 32 if config.main_loop == "2sm" and (wide or config.tile_m == 128) else 16
     if columns % step:
         return f"tile_n is {columns}; for {config.dtype_a} it must be a multiple of {step}"
     return None
@@ -120,6 +122,39 @@ def tile_k_is_whole_instructions(config: Config, target: Target) -> str | None:
     step = 32 // config.size
     if config.tile_k % step:
         return f"tile_k is {config.tile_k}; for {config.dtype_a} it must be a multiple of {step}"
+    return None
+
+
+@rule
+def transposed_tiles_are_whole_lines(config: Config, target: Target) -> str | None:
+    """Operands that are not 16 bits wide and not contiguous along k have one layout each.
+
+    See gemm/collective/sm90_mma_tma_gmma_rs_warpspecialized.hpp and sm100_common.inl.
+    """
+    line = 128 // config.size
+    crossed = (config.layout_a, config.layout_b) == ("col", "row")
+    if config.arch_tag == "sm90" and crossed and config.size != 2 and config.tile_k != line:
+        return f"tile_k is {config.tile_k}; to transpose B in shared memory it must be {line}"
+    if config.arch_tag == "sm100" and config.size == 4 and config.layout_b == "row":
+        step = line * (2 if config.main_loop == "2sm" else 1)
+        if config.tile_n % step:
+            return f"tile_n is {config.tile_n}; a row-major tf32 B needs a multiple of {step}"
+    return None
+
+
+@rule
+def threads_share_copies(config: Config, target: Target) -> str | None:
+    """Without TMA, one or two warpgroups lay their threads along rows (sm90_common.inl)."""
+    if config.main_loop != "cpasync":
+        return None
+    threads = 256 if config.size == 2 or config.k_major else 128
+    for name, extent, align, k_major in (
+        ("A", config.tile_m, config.align_a, config.layout_a == "row"),
+        ("B", config.tile_n, config.align_b, config.layout_b == "col"),
+    ):
+        sides = (config.tile_k, extent) if k_major else (extent, config.tile_k)
+        if gap := strip_gap(*sides, align, threads):
+            return f"{name} cannot be copied: {gap}"
     return None
 
 
@@ -154,6 +189,8 @@ RULES = (
     tile_m_suits_the_schedule,
     tile_n_suits_the_instruction,
     tile_k_is_whole_instructions,
+    transposed_tiles_are_whole_lines,
+    threads_share_copies,
     cluster_can_launch,
     pipeline_has_two_stages,
     fits_shared_memory,
