@@ -37,9 +37,9 @@ def test_constraints_remove_exactly_what_they_say():
 
 
 def test_axes_are_replaced_and_extended():
-    space = space_of(f"{SMALL}[extend]\nstages = [7, 4]\ntile_m = [192]")
+    space = space_of(f"{SMALL}[extend]\nstages = [7, 4]\ntile_m = [32]")
     assert space.axes["stages"] == (3, 4, 7)
-    assert {(c.tile_m, c.tile_n, c.stages) for c in space.kernels} >= {(192, 64, 7), (64, 64, 3)}
+    assert {(c.tile_m, c.tile_n, c.stages) for c in space.kernels} >= {(32, 64, 7), (64, 64, 3)}
 
 
 def test_constraints_hold_for_launches_and_see_the_problem():
