@@ -23,6 +23,7 @@ from tiletune.space.families import config_from_key, legal_spaces
 from tiletune.space.family import Axes
 from tiletune.space.problem import Problem
 from tiletune.space.ranking import Candidate, rank
+from tiletune.space.user_space import UserSpace
 from tiletune.studies import tables
 from tiletune.studies.machine import Machine, find_machine
 from tiletune.studies.predict import predict_winners
@@ -60,6 +61,7 @@ class Request:
     out: Path | None = None
     families: tuple[str, ...] = ()
     narrowed: Axes | None = None
+    user: UserSpace | None = None
     trials: int = DEFAULT_TRIALS
     time_s: float | None = None
     seed: int = 0
@@ -130,7 +132,9 @@ def run(request: Request, progress: Progress, preface: Sequence[str] = ()) -> Ou
     spaces = {}
     for problem in problems:
         machine.require_memory(problem)
-        spaces[problem] = legal_spaces(problem, machine.target, request.families, request.narrowed)
+        spaces[problem] = legal_spaces(
+            problem, machine.target, request.families, request.narrowed, request.user
+        )
     toolchain = machine.toolchain()
     environment = machine.environment(toolchain)
     kinds = "-".join(sorted({problem.kind for problem in problems}))

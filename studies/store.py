@@ -51,6 +51,14 @@ class Study:
         self._journal.commit()
         self.history.screened.append(record)
 
+    def relabel(self, problem: Problem) -> None:
+        """Take the name and the weight that the same problem now has."""
+        if problem.to_row() != self.history.problem.to_row():
+            self.history.problem = problem
+            self._set(
+                "tiletune", self._study.user_attrs["tiletune"] | {"problem": problem.to_row()}
+            )
+
     def add_final(self, final: Final) -> None:
         self.history.finals.append(final)
         self._set("finals", [asdict(each) for each in self.history.finals])
@@ -115,7 +123,9 @@ class Store:
     def study(self, problem: Problem, environment: dict[str, str], roofline_us: float) -> Study:
         """The problem's study, which is created if it is new."""
         if problem not in self._studies:
-            identity = content_hash(json.dumps(problem.to_row() | {"name": None}))[:8]
+            identity = content_hash(json.dumps(problem.to_row() | {"name": None, "weight": None}))[
+                :8
+            ]
             study = optuna.create_study(
                 storage=self._storage, study_name=f"{problem} [{identity}]", load_if_exists=True
             )
@@ -127,6 +137,7 @@ class Store:
             }
             study.set_user_attr("tiletune", header)
             self._add(study)
+        self._studies[problem].relabel(problem)
         return self._studies[problem]
 
     def close(self) -> None:

@@ -37,7 +37,7 @@ class SyntheticEvaluator:
             raise KeyboardInterrupt
         self.evaluated.append((problem, config))
         built = Artifact(config.kernel_name, "0" * 32, "nowhere.so", 128, 0, 1.0)
-        if config.stream_k:
+        if random.Random(config.label).random() < 0.2:
             return built, Result(Status.WRONG_RESULT, "made to fail")
         seen_us = self.true_us(config) * random.Random(config.key).uniform(0.9, 1.1)
         return built, Result(Status.OK, samples_us=(seen_us,) * 3, error=1e-3)
@@ -51,14 +51,17 @@ class SyntheticEvaluator:
         return Comparison(tuple(timed), "cublasGemmEx", baseline)
 
 
-def run_synthetic(folder, problems, trials=20, evaluator=None, progress=None, narrowed=NARROWED):
+def run_synthetic(
+    folder, problems, trials=20, evaluator=None, progress=None, narrowed=NARROWED, arch="sm80"
+):
+    target = TARGETS[arch]
     evaluator = evaluator or SyntheticEvaluator()
     with Store(folder) as store:
         store.require_environment(ENVIRONMENT)
         searches = []
         for problem in problems:
-            ranked = rank(legal_spaces(problem, TARGET, narrowed=narrowed), TARGET.typical)
-            sampler = LegalRowSampler(ranked, TARGET.typical, trials, seed=0)
+            ranked = rank(legal_spaces(problem, target, narrowed=narrowed), target.typical)
+            sampler = LegalRowSampler(ranked, target.typical, trials, seed=0)
             searches.append(Search(store.study(problem, ENVIRONMENT, 10.0), sampler, trials))
         run_searches(searches, evaluator, progress or Progress())
         tables.write_tables(store.histories, folder)

@@ -196,11 +196,11 @@ def test_rules_are_counted_in_the_space_that_was_searched(tmp_path, narrowed):
 
 def test_a_family_that_is_not_installed_loses_only_its_rules(tmp_path, monkeypatch):
     write_run(tmp_path, made_up_history(SMALL, ("wgmma", "cutlass2x"), trials=40))
-    monkeypatch.delitem(FAMILIES, "wgmma")
+    monkeypatch.delitem(FAMILIES, "cutlass2x")  # the last, so that the order survives the undo
     page = page_of(tmp_path)
-    assert "wgmma This tiletune does not have this family" in text_of(part(page, "rules"))
-    assert "warps_divide_tile" in text_of(part(page, "rules"))
-    assert "Tiles of wgmma" in text_of(page)
+    assert "cutlass2x This tiletune does not have this family" in text_of(part(page, "rules"))
+    assert "consumers_share_the_rows" in text_of(part(page, "rules"))
+    assert "Tiles of cutlass2x" in text_of(page)
 
 
 def test_importance_finds_the_axis_that_matters_and_ranks_no_noise(tmp_path):

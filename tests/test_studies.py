@@ -1,6 +1,7 @@
 import json
 import re
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import optuna
@@ -14,6 +15,7 @@ from tiletune import Problem, TiletuneError
 from tiletune.runner.result import Result, Status
 from tiletune.space.families import FAMILIES
 from tiletune.space.rules import broken_rules
+from tiletune.space.target import TARGETS
 from tiletune.studies.progress import Progress
 from tiletune.studies.replay import replay
 from tiletune.studies.store import Store
@@ -98,12 +100,42 @@ def test_a_damaged_journal_is_refused_and_left_as_it_is(tmp_path):
     assert (tmp_path / "study.journal").read_text() == "not json\n"
 
 
+def test_later_rounds_follow_what_was_measured(tmp_path):
+    """The cost model dislikes these kernels, so only the trials can lead to them."""
+
+    class Surprising(SyntheticEvaluator):
+        @staticmethod
+        def true_us(config):
+            estimate = FAMILIES["wgmma"].predict_us(config, GEMM, TARGETS["sm90"].typical)
+            return estimate * (0.6 if config.split_k > 1 else 1)
+
+    evaluator = run_synthetic(tmp_path, [GEMM], 80, Surprising(), narrowed={}, arch="sm90")
+    splits = [config.split_k > 1 for _, config in evaluator.evaluated]
+    assert len(set(evaluator.evaluated)) == 80
+    assert {config.kernel_name for config in evaluator.prepared} == {
+        config.kernel_name for _, config in evaluator.evaluated
+    }
+    assert sum(splits[:24]) / 24 < 0.6 < sum(splits[24:60]) / 36
+    assert table(tmp_path, "best")["split_k"][0] > 1
+
+
+def test_a_resumed_study_takes_the_new_name_and_weight(tmp_path):
+    run_synthetic(tmp_path, [GEMM], trials=3)
+    again = run_synthetic(tmp_path, [replace(GEMM, name="o", weight=32)], trials=3)
+    assert again.evaluated == []
+    assert replay(tmp_path).select(["name", "weight"]).to_pylist() == [{"name": "o", "weight": 32}]
+
+
 def test_a_small_space_is_exhausted(tmp_path):
     one = NARROWED | {"tile_m": (64,), "tile_n": (64,), "warp_m": (32,), "warp_n": (32,)}
     evaluator = run_synthetic(
         tmp_path, [EXPERTS], trials=1000, narrowed=one | {"warp_k": (32,), "instruction_k": (16,)}
     )
-    assert len(evaluator.evaluated) == 2 * 2 * 3  # stages, exchange, grid_waves
+    launches = table(tmp_path, "trials").groupby(["kernel", "status"]).size()
+    assert len(launches) == 2 * 2  # stages, exchange
+    for (_, status), count in launches.items():
+        assert count == (3 if status == "ok" else 1), "only a working kernel gets every grid_waves"
+    assert len(set(evaluator.evaluated)) == launches.sum()
 
 
 def test_a_spent_time_still_gives_each_problem_a_winner(tmp_path):

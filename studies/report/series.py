@@ -38,7 +38,7 @@ def series_legend(series: Sequence[Series]) -> Element:
 
 
 def _apart_from_m(problem: Problem) -> Hashable:
-    free = {"m", "name", *(["k"] if problem.side == "left" else [])}
+    free = {"m", "name", "weight", "expert_counts", *(["k"] if problem.side == "left" else [])}
     return tuple(value for key, value in problem.to_row().items() if key not in free)
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tiletune
-from tiletune.cli import doctor, results, run, shapes, space
+from tiletune.cli import check, doctor, report, results, run, shapes, space
 from tiletune.errors import TiletuneError
 
 BAD_INPUT = 2
@@ -25,8 +25,10 @@ for command in (
     run.run,
     shapes.shapes,
     space.space,
+    check.check,
     space.emit,
     results.show,
+    report.report,
     results.export,
     results.replay,
     doctor.doctor,

@@ -8,9 +8,11 @@ import typer
 
 from tiletune.cli import options as o
 from tiletune.cli.shapes import describe, read_files
+from tiletune.cli.space import SpaceFile
 from tiletune.errors import TiletuneError
 from tiletune.space.families import find_family, legal_spaces
 from tiletune.space.family import Axes
+from tiletune.space.user_space import UserSpace
 
 if TYPE_CHECKING:
     from tiletune.inputs.reading import Reading
@@ -44,6 +46,7 @@ def run(
     fast_accum: o.FastAccum = False,
     op_class: o.OpClass = None,
     family: o.Families = None,
+    space_file: SpaceFile = None,
     trials: Annotated[
         int | None, typer.Option(metavar="N", help="Configurations to time for each problem.")
     ] = None,
@@ -61,6 +64,9 @@ def run(
     json: o.Json = False,
 ) -> None:
     """Tune kernels. The same command again resumes."""
+    from tiletune.space.space_file import read_space
+
+    user = read_space(space_file) if space_file else None
     narrowed, time_s = o.narrowed_axes(op_class), _parse_duration(time)
     any_source = {"dtype": dtype, "layout": layout, "bias": bias, "alpha": alpha, "beta": beta}
     any_source |= {"scales": scales, "fast_accum": fast_accum}
@@ -71,7 +77,7 @@ def run(
             "does not go with a file; leave it out, or make it a column of a list of shapes",
         )
         reading = read_files(files, problem, tokens, tp, ep, expert_counts, _given(any_source))
-        _skip_unservable(reading, arch, require_gpu, family or [], narrowed)
+        _skip_unservable(reading, arch, require_gpu, family or [], narrowed, user)
         problems, preface = reading.problems, describe(reading)
         if not problems:
             raise TiletuneError("\n".join(["nothing is left to tune.", *preface]))
@@ -99,6 +105,7 @@ def run(
         out=out,
         families=tuple(family or ()),
         narrowed=narrowed,
+        user=user,
         trials=studies.DEFAULT_TRIALS if trials is None else trials,
         time_s=time_s,
         seed=seed,
@@ -137,7 +144,12 @@ def _refuse(options: dict[str, Any], why: str) -> None:
 
 
 def _skip_unservable(
-    reading: "Reading", arch: str, require_gpu: bool, families: list[str], narrowed: Axes
+    reading: "Reading",
+    arch: str,
+    require_gpu: bool,
+    families: list[str],
+    narrowed: Axes,
+    user: UserSpace | None,
 ) -> None:
     """One problem that this target cannot run must not stop the rest of a file."""
     from tiletune.inputs.entry import Skip
@@ -149,7 +161,7 @@ def _skip_unservable(
     for problem in reading.problems:
         try:
             machine.require_memory(problem)
-            legal_spaces(problem, machine.target, families, narrowed)
+            legal_spaces(problem, machine.target, families, narrowed, user)
         except TiletuneError as error:
             reason = " ".join(line.strip() for line in str(error).splitlines()[:2])
             reading.skipped.append(Skip(problem.name or problem.kind, reason))

@@ -89,11 +89,9 @@ class Wgmma(Family[WgmmaConfig]):
             "exchange": read.flag("exchange", triangle["side"] == "right"),
             "staged_store": read.flag("staged_store"),
             "consumers": read.number("consumers", 1 if tile["tile_m"] == 64 else 2),
+            "persistent": int(read.flag("persistent", True)),
             "raster": read.number("raster", 8),
-            **{
-                key: read.number(key, 1)
-                for key in ("cluster_m", "cluster_n", "split_k", "persistent")
-            },
+            **{key: read.number(key, 1) for key in ("cluster_m", "cluster_n", "split_k")},
             **{
                 key: read.number(key, 0, least=0)
                 for key in ("stages", "width_step", "l2_hint", "dependent_launch")
