@@ -20,6 +20,8 @@ from torch_views import view
 
 import tiletune
 from tiletune import Problem
+from tiletune.codegen.artifact import Artifact
+from tiletune.codegen.cache import Cache
 from tiletune.runner.bench import Bench
 from tiletune.runner.verify import Launch
 from tiletune.space.config import Config
@@ -118,6 +120,9 @@ def main() -> None:
             for problem, winner in zip(problems, winners, strict=True)
         ]
         report(suite, figures[suite])
+        built = map(Cache().find, result.trials["kernel_hash"].unique())
+        builds_s = [each.build_s for each in built if isinstance(each, Artifact)]
+        print(f"- median of {len(builds_s)} builds: {statistics.median(builds_s):.2f} s")
         (options.out / "hopper.json").write_text(json.dumps(figures, indent=1))
 
 

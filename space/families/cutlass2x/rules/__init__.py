@@ -39,6 +39,7 @@ RULES = (
     epilogue.warps_share_stores,
     epilogue.volta_warps_are_short,
     epilogue.byte_outputs_keep_their_order,
+    epilogue.half_outputs_keep_their_order,
     resources.block_fits_a_multiprocessor,
     resources.fits_shared_memory,
     problems.needs_no_scales,
@@ -48,10 +49,9 @@ RULES = (
     problems.grid_is_launchable,
 )
 
-# What `tune check` and `tune emit` add. A search leaves the first of these to verification.
+# What `tune check` and `tune emit` add.
 WRITTEN_RULES = (
     *(rule for rule in RULES if not rule.needs_problem),
-    epilogue.half_outputs_keep_their_order,
     operators.operator_is_defined,
     sizes_are_aligned,
 )
