@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
@@ -256,6 +256,12 @@ class Problem:
         }
         shown = [note for note, applies in notes.items() if applies]
         return ", ".join([f"{self.kind} {shape} {self.dtype} {self.layout}", *shown])
+
+
+def apart_from_m(problem: Problem, **overrides: Hashable) -> Hashable:
+    """A key that the same product has at any m and routing; `overrides` replace its columns."""
+    free = {"m", "name", "weight", "expert_counts", *(["k"] if problem.side == "left" else [])}
+    return tuple(value for key, value in (problem.to_row() | overrides).items() if key not in free)
 
 
 def _extent(key: str, value: Any, least: int = 1) -> int:

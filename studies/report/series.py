@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
-from tiletune.space.problem import KINDS, Problem
+from tiletune.space.problem import KINDS, apart_from_m
 from tiletune.studies.report.canvas import PALETTE, legend
 from tiletune.studies.report.reading import Case
 
@@ -21,7 +21,7 @@ def find_series(cases: Sequence[Case]) -> list[Series]:
     """With more series than colours, a colour stands for a kind of problem."""
     grouped: dict[Hashable, list[Case]] = defaultdict(list)
     for case in cases:
-        grouped[_apart_from_m(case.problem)].append(case)
+        grouped[apart_from_m(case.problem)].append(case)
     found = []
     for index, members in enumerate(grouped.values()):
         if len(grouped) <= len(PALETTE):
@@ -35,11 +35,6 @@ def find_series(cases: Sequence[Case]) -> list[Series]:
 
 def series_legend(series: Sequence[Series]) -> Element:
     return legend(dict.fromkeys(("dot", each.colour, each.label) for each in series))
-
-
-def _apart_from_m(problem: Problem) -> Hashable:
-    free = {"m", "name", "weight", "expert_counts", *(["k"] if problem.side == "left" else [])}
-    return tuple(value for key, value in problem.to_row().items() if key not in free)
 
 
 def _label(members: Sequence[Case]) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tiletune.errors import TiletuneError
 from tiletune.serving.format import find_table, read_table
-from tiletune.space.problem import Problem
+from tiletune.space.problem import Problem, apart_from_m
 from tiletune.space.workload import alignments
 
 Row = Mapping[str, Any]
@@ -23,7 +23,7 @@ class Table:
         self._rows: dict[Hashable, list[tuple[Problem, Row]]] = defaultdict(list)
         for row in rows:
             tuned = Problem.from_row(row)
-            self._rows[_apart_from_m(tuned)].append((tuned, MappingProxyType(dict(row))))
+            self._rows[_lookup_key(tuned)].append((tuned, MappingProxyType(dict(row))))
 
     def __len__(self) -> int:
         return sum(map(len, self._rows.values()))
@@ -45,7 +45,7 @@ class Table:
                 index,
                 row,
             )
-            for index, (tuned, row) in enumerate(self._rows.get(_apart_from_m(problem), ()))
+            for index, (tuned, row) in enumerate(self._rows.get(_lookup_key(problem), ()))
             if all(need <= got for need, got in zip(alignments(tuned.row_major), have, strict=True))
         ]
         return min(usable)[-1] if usable else None
@@ -55,17 +55,8 @@ def _routing_rank(tuned: Problem, asked: Problem) -> tuple[bool, bool]:
     return not tuned.expert_counts, tuned.expert_counts != asked.expert_counts
 
 
-def _apart_from_m(problem: Problem) -> Hashable:
-    free = {
-        "m",
-        "name",
-        "weight",
-        "alpha",
-        "expert_counts",
-        *(["k"] if problem.side == "left" else []),
-    }
-    row = problem.to_row() | {"beta": problem.beta != 0}
-    return tuple(value for key, value in row.items() if key not in free)
+def _lookup_key(problem: Problem) -> Hashable:
+    return apart_from_m(problem, alpha=None, beta=problem.beta != 0)
 
 
 def load(path: str | os.PathLike[str], *, allow_predicted: bool = False) -> Table:
