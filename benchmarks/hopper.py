@@ -65,8 +65,7 @@ def measure(problem: Problem, winner: Config, with_inductor: bool) -> Figures:
         times = map(statistics.median, bench.timer.interleave([ours, *others.values()], rounds=9))
         time_us, other_us = next(times), dict(zip(others, times, strict=True))
         return {
-            "problem": " ".join(str(problem).replace(",", "").split()[1:2])
-            + (f" / {problem.groups}" if problem.groups else ""),
+            "problem": str(problem).split()[1] + (f" / {problem.groups}" if problem.groups else ""),
             "winner": winner.label,
             "time_us": time_us,
             "floor_share": floor_us(problem) / time_us,

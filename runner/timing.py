@@ -49,7 +49,7 @@ class Timer:
     def screen_beside(
         self, launch: Launch, anchor: Batch, hopeless: float
     ) -> tuple[list[float], float]:
-        """A few samples, and the anchor's mean time between them.
+        """A few samples, and the anchor's median time between them.
 
         Under a power cap the clock sinks by a fifth within a second, so the first candidates
         would look best. Beside one fixed kernel, that cancels out. A candidate that takes

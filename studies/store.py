@@ -123,9 +123,8 @@ class Store:
     def study(self, problem: Problem, environment: dict[str, str], roofline_us: float) -> Study:
         """The problem's study, which is created if it is new."""
         if problem not in self._studies:
-            identity = content_hash(json.dumps(problem.to_row() | {"name": None, "weight": None}))[
-                :8
-            ]
+            unlabelled = problem.to_row() | {"name": None, "weight": None}
+            identity = content_hash(json.dumps(unlabelled))[:8]
             study = optuna.create_study(
                 storage=self._storage, study_name=f"{problem} [{identity}]", load_if_exists=True
             )
