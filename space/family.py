@@ -22,6 +22,8 @@ class Family(ABC, Generic[C]):
             host library that launches them all. Otherwise nvcc builds kernels and launchers.
         kernels_per_file: The most kernels that share one run of the compiler.
         build_memory_bytes: The peak memory of such a run.
+        build_s: About what one kernel of a full file costs one core. The search tries fewer
+            kernels, and more launches of each, where this is high.
     """
 
     config_type: type[C]
@@ -30,6 +32,7 @@ class Family(ABC, Generic[C]):
     launcher: ClassVar[str | None] = None
     kernels_per_file: ClassVar[int] = 1
     build_memory_bytes: ClassVar[int] = 1 << 30
+    build_s: ClassVar[float] = 3.5
 
     @property
     def name(self) -> str:

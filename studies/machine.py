@@ -1,6 +1,7 @@
 """What a run is for and where it happens: the target, the GPU if any, and the toolchain."""
 
-from dataclasses import dataclass, replace
+import json
+from dataclasses import asdict, dataclass, replace
 
 from tiletune.codegen.render import templates_hash
 from tiletune.codegen.toolchain import Toolchain, find_toolchain
@@ -39,6 +40,7 @@ class Machine:
         if self.device is None:
             return described
         live = {"device": self.device.name, "driver": self.device.driver}
+        live["hardware"] = json.dumps(asdict(self.hardware))  # a replay's cost model needs it
         return described | live | {"cublas": cublas.version()}
 
     def require_memory(self, problem: Problem) -> None:

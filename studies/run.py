@@ -3,9 +3,9 @@
 import math
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
@@ -22,17 +22,15 @@ from tiletune.serving.format import PREDICTED_FILE
 from tiletune.space.families import config_from_key, legal_spaces
 from tiletune.space.family import Axes
 from tiletune.space.problem import Problem
-from tiletune.space.ranking import Candidate, rank
+from tiletune.space.ranking import rank
 from tiletune.space.user_space import UserSpace
 from tiletune.studies import tables
 from tiletune.studies.machine import Machine, find_machine
 from tiletune.studies.predict import predict_winners
 from tiletune.studies.progress import Progress
-from tiletune.studies.sampler import LegalRowSampler
-from tiletune.studies.search import Search, run_searches
+from tiletune.studies.search import run_searches
 from tiletune.studies.store import Store, Study, lock_folder
-
-DEFAULT_TRIALS = 80
+from tiletune.studies.strategy import Strategy
 
 
 @dataclass(frozen=True)
@@ -62,16 +60,13 @@ class Request:
     families: tuple[str, ...] = ()
     narrowed: Axes | None = None
     user: UserSpace | None = None
-    trials: int = DEFAULT_TRIALS
+    strategy: Strategy = field(default_factory=Strategy)
     time_s: float | None = None
-    seed: int = 0
     require_gpu: bool = False
 
     def __post_init__(self) -> None:
         if not self.problems or not all(isinstance(p, Problem) for p in self.problems):
             raise TiletuneError("give at least one problem, such as Problem.gemm(16, 4096, 4096)")
-        if not isinstance(self.trials, int) or self.trials < 1:
-            raise TiletuneError(f"trials is {self.trials!r}; it must be a whole number, 1 or more")
         if self.time_s is not None and not 0 < self.time_s < math.inf:
             raise TiletuneError(f"the time is {self.time_s!r}; it must be above 0 seconds")
 
@@ -92,9 +87,11 @@ def tune(
     arch: str = "auto",
     out: str | os.PathLike[str] | None = None,
     family: str | None = None,
-    trials: int = DEFAULT_TRIALS,
+    trials: int | None = None,
     time_s: float | None = None,
+    sampler: str = "model",
     seed: int = 0,
+    warm_start: str | os.PathLike[str] | None = None,
     require_gpu: bool = False,
 ) -> TuneResult:
     """Find the fastest correct kernel for each problem. The same call again resumes.
@@ -103,8 +100,10 @@ def tune(
         arch: The architecture to deploy on, such as `sm80`; `auto` is the GPU that is here.
         out: The folder for the study and tables; by default `tune-out/<problem>-<arch>`.
         family: The kind of kernel; by default the first that can serve each problem.
-        trials: The configurations to time for each problem.
+        trials: The configurations to time for each problem. Without it, the search decides.
         time_s: Seconds after which a problem that has a working kernel gets no more trials.
+        sampler: `model` is ours; the others are `tpe`, `random` and `grid`.
+        warm_start: The folder of an earlier run, whose times the search learns from.
         require_gpu: Raise without a GPU, where the default is to rank by the cost model.
 
     Raises:
@@ -115,9 +114,8 @@ def tune(
         arch=arch,
         out=None if out is None else Path(out),
         families=() if family is None else (family,),
-        trials=trials,
+        strategy=Strategy(trials, sampler, seed, (Path(warm_start),) if warm_start else ()),
         time_s=time_s,
-        seed=seed,
         require_gpu=require_gpu,
     )
     outcome = run(request, Progress())
@@ -158,10 +156,15 @@ def run(request: Request, progress: Progress, preface: Sequence[str] = ()) -> Ou
         store = stack.enter_context(Store(out))
         store.require_environment(environment)
         evaluator = LiveEvaluator(builder, stack.enter_context(Worker(machine.device)))
-        ranked = {problem: rank(spaces[problem], machine.hardware) for problem in problems}
-        searches = _searches(request, ranked, machine, store, environment)
+        searches = request.strategy.searches(
+            spaces,
+            machine.hardware,
+            lambda problem: store.study(
+                problem, environment, machine.hardware.roofline_us(problem)
+            ),
+        )
         try:
-            run_searches(searches, evaluator, progress)
+            run_searches(searches, [evaluator], progress)
             _build_for_target([search.study for search in searches], machine, builder, progress)
         finally:  # an interrupted run leaves the best so far
             if any(history.screened for history in store.histories):
@@ -183,23 +186,6 @@ def _setting(machine: Machine) -> str:
         f"Tuning {arch} kernels on {device.name} (sm{device.capability}): the times are this "
         f"GPU's, and an {arch} GPU may prefer other kernels."
     )
-
-
-def _searches(
-    request: Request,
-    ranked: Mapping[Problem, Sequence[Candidate]],
-    machine: Machine,
-    store: Store,
-    environment: dict[str, str],
-) -> list[Search]:
-    return [
-        Search(
-            store.study(problem, environment, machine.hardware.roofline_us(problem)),
-            LegalRowSampler(candidates, machine.hardware, request.trials, request.seed),
-            request.trials,
-        )
-        for problem, candidates in ranked.items()
-    ]
 
 
 def _build_for_target(

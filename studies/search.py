@@ -30,8 +30,11 @@ class Search:
         return max(0, self.trials - len(self.study.history.screened))
 
 
-def run_searches(searches: Sequence[Search], evaluator: Evaluator, progress: Progress) -> None:
+def run_searches(
+    searches: Sequence[Search], evaluators: Sequence[Evaluator], progress: Progress
+) -> None:
     """The problems take turns, round by round, so that one's builds overlap the others' trials."""
+    evaluator = evaluators[0]
     for search in searches:
         for trial in search.study.history.trials:
             score_us = trial.result.score_us if trial.result.ok else None

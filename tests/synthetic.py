@@ -63,6 +63,6 @@ def run_synthetic(
             ranked = rank(legal_spaces(problem, target, narrowed=narrowed), target.typical)
             sampler = LegalRowSampler(ranked, target.typical, trials, seed=0)
             searches.append(Search(store.study(problem, ENVIRONMENT, 10.0), sampler, trials))
-        run_searches(searches, evaluator, progress or Progress())
+        run_searches(searches, [evaluator], progress or Progress())
         tables.write_tables(store.histories, folder)
     return evaluator

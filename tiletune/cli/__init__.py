@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tiletune
-from tiletune.cli import check, doctor, report, results, run, shapes, space
+from tiletune.cli import check, doctor, replay, report, results, run, shapes, space
 from tiletune.errors import TiletuneError
 
 BAD_INPUT = 2
@@ -30,7 +30,7 @@ for command in (
     results.show,
     report.report,
     results.export,
-    results.replay,
+    replay.replay,
     doctor.doctor,
 ):
     app.command()(command)

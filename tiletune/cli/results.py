@@ -1,4 +1,4 @@
-"""`tune show`, `tune export` and `tune replay`."""
+"""`tune show` and `tune export`."""
 
 import sys
 from pathlib import Path
@@ -46,19 +46,3 @@ def export(
     out.parent.mkdir(parents=True, exist_ok=True)
     replace_file(out, content)
     print(f"Wrote {out}", file=sys.stderr)
-
-
-def replay(
-    folder: Folder,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Rebuild there, and leave DIR as it is.")
-    ] = None,
-    json: o.Json = False,
-) -> None:
-    """Rebuild a recorded study and its tables. It needs no GPU."""
-    from tiletune.cli.printing import print_table
-    from tiletune.studies.replay import replay as rebuild
-
-    best = rebuild(folder, out)
-    print("These are recorded times; nothing was run.", file=sys.stderr)
-    print_table(best, json)

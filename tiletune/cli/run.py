@@ -54,6 +54,13 @@ def run(
         str | None,
         typer.Option(metavar="SECONDS", help="Start no more trials after this: 90, 5m, 1h."),
     ] = None,
+    sampler: Annotated[
+        str, typer.Option(metavar="NAME", help="model (ours), tpe, random, or grid for everything.")
+    ] = "model",
+    warm_start: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="An earlier run to learn from. Repeatable."),
+    ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Seeds the search.")] = 0,
     require_gpu: Annotated[
         bool, typer.Option("--require-gpu", help="Fail without a GPU, and predict nothing.")
@@ -98,6 +105,7 @@ def run(
     from tiletune.cli.printing import print_table
     from tiletune.serving.format import BEST_FILE, PREDICTED_FILE
     from tiletune.studies import run as studies
+    from tiletune.studies.strategy import Strategy
 
     request = studies.Request(
         problems=tuple(problems),
@@ -106,9 +114,8 @@ def run(
         families=tuple(family or ()),
         narrowed=narrowed,
         user=user,
-        trials=studies.DEFAULT_TRIALS if trials is None else trials,
+        strategy=Strategy(trials, sampler, seed, tuple(warm_start or ())),
         time_s=time_s,
-        seed=seed,
         require_gpu=require_gpu,
     )
     with live_progress() as progress:
