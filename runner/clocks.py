@@ -1,8 +1,17 @@
-"""Reading the GPU's clock and throttling. They are recorded, and never changed."""
+"""Reading the GPU's clock, throttling and other load. They are recorded, and never changed."""
 
+import time
 from typing import Any
 
 import pynvml
+from cuda.bindings import driver as cu
+
+from tiletune.runner.driver import Memory, call
+from tiletune.runner.result import Result
+
+OTHER_LOAD = "other_load"
+PROBES = 4
+DELAYED_S = 300e-6  # a probe takes about 10 us on an idle GPU, and a time slice over 1 ms
 
 # NVML's reasons for a clock below its maximum, leaving out idleness and users' own settings.
 _THROTTLES = {
@@ -15,21 +24,50 @@ _THROTTLES = {
 
 
 class Clocks:
+    """For the GPU whose context is current."""
+
     def __init__(self, pci_bus_id: str) -> None:
+        self._stream = call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._word = Memory().allocate(4)
         self._handle: Any = None
         try:
             pynvml.nvmlInit()
             self._handle = pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id)
         except pynvml.NVMLError:
-            self._handle = None  # some containers hide NVML; the columns stay null
+            self._handle = None  # some containers hide NVML; the clock stays null
+        self._probe_s()  # the first is slow
 
     def read(self) -> tuple[int | None, str | None]:
-        """The multiprocessors' clock in MHz, and the reasons for any throttling."""
+        """The multiprocessors' clock in MHz, and what slowed them. Our own work must be done."""
+        clock_mhz, reasons = self._throttling()
+        if self._shared():
+            reasons.append(OTHER_LOAD)
+        return clock_mhz, ",".join(reasons) if reasons or clock_mhz else None
+
+    def _throttling(self) -> tuple[int | None, list[str]]:
         if self._handle is None:
-            return None, None
+            return None, []
         try:
             clock_mhz = pynvml.nvmlDeviceGetClockInfo(self._handle, pynvml.NVML_CLOCK_SM)
             mask = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle)
         except pynvml.NVMLError:
-            return None, None
-        return clock_mhz, ",".join(name for bit, name in _THROTTLES.items() if mask & bit)
+            return None, []
+        return clock_mhz, [name for bit, name in _THROTTLES.items() if mask & bit]
+
+    def _shared(self) -> bool:
+        """Whether another program has work on the GPU: then ours waits for its time slice.
+
+        NVML's list of processes would not tell: it counts idle ones, and a container hides the
+        others. One slow probe may be our own thread losing its core, so it takes two.
+        """
+        return sum(self._probe_s() > DELAYED_S for _ in range(PROBES)) >= 2
+
+    def _probe_s(self) -> float:
+        started = time.perf_counter()
+        call("cuMemsetD32Async", self._word, 0, 1, self._stream)
+        call("cuStreamSynchronize", self._stream)
+        return time.perf_counter() - started
+
+
+def met_other_load(result: Result) -> bool:
+    return OTHER_LOAD in (result.throttle or "")

@@ -1,5 +1,6 @@
-"""Which GPU is here. Asking creates no context on it."""
+"""Which GPUs are here. Asking creates no context on them."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from cuda.bindings import driver as cu
@@ -15,6 +16,7 @@ class Device:
     memory_bytes: int
     smem_bytes: int
     pci_bus_id: str
+    uuid: str  # the same in every process and container
     driver_version: int  # 13000 for CUDA 13.0
     hardware: Hardware
 
@@ -29,6 +31,17 @@ class Device:
 
 class NoDevice(Exception):
     """No GPU can be used. The message says why."""
+
+
+def find_devices() -> list[Device]:
+    """Every visible GPU that can be used. There is at least one."""
+    devices = []
+    with suppress(Exception):  # `find_device` says what is wrong
+        call("cuInit", 0)
+        for ordinal in range(call("cuDeviceGetCount")):
+            with suppress(NoDevice):
+                devices.append(find_device(ordinal))
+    return devices or [find_device()]
 
 
 def find_device(ordinal: int = 0) -> Device:
@@ -61,6 +74,7 @@ def find_device(ordinal: int = 0) -> Device:
         memory_bytes=int(call("cuDeviceTotalMem", handle)),
         smem_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         pci_bus_id=text("cuDeviceGetPCIBusId"),
+        uuid=bytes(call("cuDeviceGetUuid", handle).bytes).hex(),
         driver_version=int(call("cuDriverGetVersion")),
         hardware=Hardware(
             name=name,

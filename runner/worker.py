@@ -2,6 +2,9 @@
 
 It answers each JSON line on standard input with one on standard output. A fault poisons the
 whole process's CUDA context, which is why this is not the process that holds the study.
+
+Each request waits for its turn on the GPU. The turn is taken here, so that a run which is
+suspended with Ctrl-Z holds nobody up.
 """
 
 import json
@@ -15,21 +18,22 @@ from typing import Any
 from tiletune.codegen.artifact import Artifact
 from tiletune.errors import TiletuneError
 from tiletune.runner.bench import Bench, Gpu
-from tiletune.runner.device import find_device
+from tiletune.runner.device import Device, find_device
 from tiletune.runner.driver import CudaError
 from tiletune.runner.launch import Kernel, LaunchError
 from tiletune.runner.result import Result, Standing, Status
+from tiletune.runner.turns import turn_on
 from tiletune.space.problem import Problem
 
 
 class _Server:
-    def __init__(self, ordinal: int) -> None:
-        self._ordinal = ordinal
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._gpu: Gpu | None = None
         self._bench: Bench | None = None
 
     def start(self) -> None:
-        self._gpu = Gpu(find_device(self._ordinal))
+        self._gpu = Gpu(self._device)
 
     def load(self, problem: dict[str, Any]) -> None:
         assert self._gpu is not None
@@ -64,16 +68,23 @@ _opened = cache(Kernel)  # the bench knows its anchor by identity
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a kernel or a library prints must not be taken for a reply
-    server = _Server(int(sys.argv[1]))
+    device = find_device(int(sys.argv[1]))
+    server = _Server(device)
+
+    def say(**reply: Any) -> None:
+        print(json.dumps(reply), file=replies, flush=True)
+
     for line in sys.stdin:
         request = json.loads(line)
         try:
-            reply = {"answer": getattr(server, request.pop("do"))(**request)}
+            with turn_on(device, lambda flag: say(waiting=flag)):
+                answer = getattr(server, request.pop("do"))(**request)
         except TiletuneError as error:
-            reply = {"refusal": str(error)}
+            say(refusal=str(error))
         except (CudaError, LaunchError) as error:
-            reply = {"fault": str(error)}
-        print(json.dumps(reply), file=replies, flush=True)
+            say(fault=str(error))
+        else:
+            say(answer=answer)
 
 
 if __name__ == "__main__":
