@@ -16,3 +16,9 @@ def replace_file(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """What a killed writer left. Nobody else may be writing in the folder."""
+    for draft in folder.glob(".*.????????.tmp"):
+        draft.unlink(missing_ok=True)

@@ -25,6 +25,7 @@ from tiletune.space.problem import Problem
 from tiletune.space.ranking import rank
 from tiletune.space.user_space import UserSpace
 from tiletune.studies import tables
+from tiletune.studies.changes import describe_spaces
 from tiletune.studies.machine import Machine, find_machine
 from tiletune.studies.predict import predict_winners
 from tiletune.studies.progress import Progress
@@ -155,20 +156,20 @@ def run(request: Request, progress: Progress, preface: Sequence[str] = ()) -> Ou
 
         store = stack.enter_context(Store(out))
         store.require_environment(environment)
-        evaluator = LiveEvaluator(builder, stack.enter_context(Worker(machine.device)))
+        described = {problem: describe_spaces(spaces[problem]) for problem in problems}
+        for problem in problems:
+            store.require_space(problem, described[problem])
+        worker = stack.enter_context(Worker(machine.device, progress.note))
+        evaluator = LiveEvaluator(builder, worker)
         searches = request.strategy.searches(
             spaces,
             machine.hardware,
             lambda problem: store.study(
-                problem, environment, machine.hardware.roofline_us(problem)
+                problem, environment, machine.hardware.roofline_us(problem), described[problem]
             ),
         )
-        try:
-            run_searches(searches, [evaluator], progress)
-            _build_for_target([search.study for search in searches], machine, builder, progress)
-        finally:  # an interrupted run leaves the best so far
-            if any(history.screened for history in store.histories):
-                tables.write_tables(store.histories, out)
+        run_searches(searches, [evaluator], progress)
+        _build_for_target([search.study for search in searches], machine, builder, progress)
         histories = [search.study.history for search in searches]
         return Outcome(tables.best_table(histories), tables.trials_table(histories), out, True)
 

@@ -1,147 +1,112 @@
-"""A run's folder: one Optuna study for each problem, in one journal."""
+"""A run's folder: a study for each problem, and the tables that follow from them."""
 
 import json
-from dataclasses import asdict
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import filelock
 import optuna
-from optuna.samplers import BaseSampler
-from optuna.trial import TrialState
 
 from tiletune.codegen.cache import content_hash
+from tiletune.codegen.files import remove_drafts
 from tiletune.errors import TiletuneError
-from tiletune.runner.result import Result
-from tiletune.serving.format import FORMAT_VERSION, JOURNAL_FILE, require_known_format
+from tiletune.serving.format import FORMAT_VERSION, JOURNAL_FILE
 from tiletune.space.problem import Problem
+from tiletune.studies.changes import differences
+from tiletune.studies.checkpoints import Checkpoints
 from tiletune.studies.journal import Journal
-from tiletune.studies.records import Final, History, KernelRecord, TrialRecord
+from tiletune.studies.records import History
+from tiletune.studies.saved import HEADER, MALFORMED, Log, SavedStudy, reconcile
+from tiletune.studies.study import Study
 
-
-class Study:
-    """A problem's Optuna study, with its history. Each change is on disk when it returns."""
-
-    def __init__(self, study: optuna.Study, journal: Journal) -> None:
-        self._study, self._journal = study, journal
-        attributes = study.user_attrs
-        header = attributes["tiletune"]
-        self.history = History(
-            Problem.from_row(header["problem"]),
-            header["environment"],
-            header["roofline_us"],
-            finals=[Final.from_json(final) for final in attributes.get("finals", [])],
-            target_hashes=attributes.get("target_hashes", {}),
-        )
-        for trial in study.get_trials(deepcopy=False):
-            record = trial.user_attrs.get("record")
-            if record is not None:
-                self.history.screened.append(TrialRecord.from_json(record))
-            if trial.state is TrialState.RUNNING:  # its write was torn
-                self._finish(trial.number, record and self.history.screened[-1].result)
-
-    def ask(self, sampler: BaseSampler) -> optuna.Trial:
-        self._study.sampler = sampler
-        return self._study.ask()
-
-    def tell(self, trial: optuna.Trial, kernel: KernelRecord, result: Result) -> None:
-        record = TrialRecord(trial.number, kernel, result)
-        trial.set_user_attr("record", asdict(record))
-        self._finish(trial.number, result)
-        self._journal.commit()
-        self.history.screened.append(record)
-
-    def relabel(self, problem: Problem) -> None:
-        """Take the name and the weight that the same problem now has."""
-        if problem.to_row() != self.history.problem.to_row():
-            self.history.problem = problem
-            self._set(
-                "tiletune", self._study.user_attrs["tiletune"] | {"problem": problem.to_row()}
-            )
-
-    def add_final(self, final: Final) -> None:
-        self.history.finals.append(final)
-        self._set("finals", [asdict(each) for each in self.history.finals])
-
-    def add_target_hash(self, kernel: str, kernel_hash: str) -> None:
-        if self.history.target_hashes.get(kernel) != kernel_hash:
-            self.history.target_hashes[kernel] = kernel_hash
-            self._set("target_hashes", self.history.target_hashes)
-
-    def _finish(self, number: int, result: Result | None) -> None:
-        if result is not None and result.ok:
-            self._study.tell(number, result.score_us)
-        else:
-            self._study.tell(number, state=TrialState.FAIL)
-
-    def _set(self, key: str, value: Any) -> None:
-        self._study.set_user_attr(key, value)
-        self._journal.commit()
+__all__ = ["Store", "Study", "lock_folder"]
 
 
 class Store:
-    """Holds the folder for one process at a time."""
+    """Holds the folder for one process at a time. Threads may each work on their own study.
+
+    The tables are written now and then, and on closing, whatever ended the run.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._lock = lock_folder(folder)
-        self._verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        try:
-            self._journal = Journal(folder / JOURNAL_FILE)
-            self._storage = optuna.storages.JournalStorage(self._journal)
-            self._studies: dict[Problem, Study] = {}
-            for stored in self._storage.get_all_studies():
-                if "tiletune" in stored.user_attrs:
-                    version = stored.user_attrs["tiletune"]["format_version"]
-                    require_known_format(version, folder / JOURNAL_FILE)
-                    self._add(
-                        optuna.load_study(study_name=stored.study_name, storage=self._storage)
-                    )
-        except BaseException:
-            self.close()
-            raise
+        self._guard, self._closed = threading.RLock(), False
+        self._checkpoints = Checkpoints(folder, self._snapshot)
+        self._studies: dict[Problem, Study] = {}
+        with ExitStack() as stack:
+            stack.callback(lock_folder(folder).release)
+            remove_drafts(folder)
+            stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+            optuna.logging.set_verbosity(optuna.logging.ERROR)
+            journal = Journal(folder / JOURNAL_FILE)
+            stack.callback(journal.close)
+            self._logs: list[Log] = [journal]
+            self._load(journal.read())
+            stack.callback(self._checkpoints.close)
+            self._cleanup = stack.pop_all()
 
     @property
     def histories(self) -> list[History]:
         return [study.history for study in self._studies.values()]
 
-    def require_environment(self, environment: dict[str, str]) -> None:
+    def mirror(self, database: Log) -> None:
+        """Keep the studies there too, and take over those that it has. Call it before `study`."""
+        with self._writer() as (journal,):
+            self._load(reconcile({database: database.read(), journal: self._saved}))
+            self._logs.insert(0, database)
+
+    def require_environment(self, environment: Mapping[str, str]) -> None:
         """Times from two environments must never be ranked together."""
         for history in self.histories:
-            changes = [
-                f"{key} was {history.environment.get(key)} and is {value}"
-                for key, value in environment.items()
-                if history.environment.get(key) != value
-            ]
-            if changes:
-                raise TiletuneError(
-                    f"the study in {self.folder} cannot be resumed here: {'; '.join(changes)}. "
-                    f"Its times would not compare with new ones; use another --out"
-                )
+            if history.screened and (changes := differences(history.environment, environment)):
+                raise self.refusal("the study", changes)
 
-    def study(self, problem: Problem, environment: dict[str, str], roofline_us: float) -> Study:
-        """The problem's study, which is created if it is new."""
-        if problem not in self._studies:
-            unlabelled = problem.to_row() | {"name": None, "weight": None}
-            identity = content_hash(json.dumps(unlabelled))[:8]
-            study = optuna.create_study(
-                storage=self._storage, study_name=f"{problem} [{identity}]", load_if_exists=True
-            )
-            header = {
-                "format_version": FORMAT_VERSION,
-                "problem": problem.to_row(),
-                "environment": environment,
-                "roofline_us": roofline_us,
-            }
-            study.set_user_attr("tiletune", header)
-            self._add(study)
-        self._studies[problem].relabel(problem)
-        return self._studies[problem]
+    def require_space(self, problem: Problem, space: Mapping[str, str]) -> None:
+        """Nor may a winner come from outside the space that is asked for."""
+        study = self._studies.get(problem)
+        old = study.header.get("space") if study and study.history.screened else None
+        if old and (changes := differences(old, space)):
+            raise self.refusal(f"the study of {problem}", changes)
+
+    def refusal(self, what: str, changes: str) -> TiletuneError:
+        others = "--out and another --storage" if len(self._logs) > 1 else "--out"
+        return TiletuneError(
+            f"{what} in {self.folder} cannot be resumed here: {changes}. "
+            f"Old and new times are never mixed; use another {others}"
+        )
+
+    def study(
+        self,
+        problem: Problem,
+        environment: dict[str, str],
+        roofline_us: float,
+        space: Mapping[str, str] | None = None,
+    ) -> Study:
+        """The problem's study, which is made anew if it has no trial."""
+        header = {
+            "format_version": FORMAT_VERSION,
+            "problem": problem.to_row(),
+            "environment": environment,
+            "roofline_us": roofline_us,
+            "space": space,
+        }
+        with self._guard:
+            study = self._studies.get(problem)
+            if study is None or (not study.history.screened and study.header != header):
+                study = self._create(problem, header)
+        study.relabel(problem)
+        return study
 
     def close(self) -> None:
-        optuna.logging.set_verbosity(self._verbosity)
-        self._lock.release()
+        """A thread that is still searching gets `CancelledError` at its next change."""
+        with self._guard:
+            self._closed = True
+        self._cleanup.close()
 
     def __enter__(self) -> Self:
         return self
@@ -149,9 +114,43 @@ class Store:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _add(self, stored: optuna.Study) -> None:
-        study = Study(stored, self._journal)
-        self._studies[study.history.problem] = study
+    def _create(self, problem: Problem, header: dict[str, Any]) -> Study:
+        identity = content_hash(json.dumps(problem.to_row() | {"name": None, "weight": None}))
+        name = f"{problem!s:.200} [{identity[:12]}]"
+        with self._writer() as logs:
+            for log in logs:
+                log.set_attribute(name, HEADER, header)
+            self._studies[problem] = Study(name, SavedStudy({HEADER: header}), self._writer)
+        return self._studies[problem]
+
+    def _load(self, saved: dict[str, SavedStudy]) -> None:
+        self._saved = saved
+        for name, each in saved.items():
+            try:
+                study = Study(name, each, self._writer)
+            except (*MALFORMED, TiletuneError):
+                raise TiletuneError(
+                    f"the study of {name} in {self.folder / JOURNAL_FILE} is damaged; restore "
+                    f"it, or use another --out"
+                ) from None
+            self._studies[study.history.problem] = study
+
+    @contextmanager
+    def _writer(self) -> Iterator[Sequence[Log]]:
+        with self._guard:
+            if self._closed:
+                raise CancelledError
+            self._checkpoints.before_change()
+            yield self._logs
+
+    def _snapshot(self) -> list[History]:
+        """Studies without a trial are left out: they may be from another environment."""
+        with self._guard:
+            return [
+                replace(each, finals=list(each.finals), screened=list(each.screened))
+                for each in self.histories
+                if each.screened
+            ]
 
 
 def lock_folder(folder: Path) -> filelock.BaseFileLock:
