@@ -82,12 +82,7 @@ DEVICE void multiply(Sums &sums, const Seat &seat, const Tile &tile, Ring &ring)
       for (int slice = 0; slice < kSlices; ++slice) {
         mma<kTileQ>(partial, big[slice], q + TileQ::offset(0, slice * kMmaK) / 16, true);
       }
-      mma_commit();
-      mma_wait<0>();
-      settle(partial);
-      if (block + 1 == kBlocks) ring.release();
-#pragma unroll
-      for (int i = 0; i < kTileQ / 2; ++i) sums[block][i] += partial[i];
+      promote<kTileQ>(sums, block, partial, ring);
     }
   }
   seat.pass_turn();

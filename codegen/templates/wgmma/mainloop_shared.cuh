@@ -79,12 +79,7 @@ DEVICE void multiply_promoted(Sums &sums, const Seat &seat, const Tile &tile, Ri
       mma_fence();
 #pragma unroll
       for (int k = 0; k < kTileK; k += kMmaK) multiply_slice<Width>(partial, seat, ring, block, k, false);
-      mma_commit();
-      mma_wait<0>();
-      settle(partial);
-      if (block + 1 == kBlocks) ring.release();
-#pragma unroll
-      for (int i = 0; i < Width / 2; ++i) sums[block][i] += partial[i];
+      promote<Width>(sums, block, partial, ring);
     }
   }
   seat.pass_turn();

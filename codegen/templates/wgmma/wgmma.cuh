@@ -44,3 +44,14 @@ DEVICE void mma<{{ width }}>(Block &d, {{ p_parameter }}, u64 q, bool accumulate
       : "r"(u32(accumulate)), "l"(q), {{ '"r"(p[0]), "r"(p[1]), "r"(p[2]), "r"(p[3])' if from_registers else '"l"(p)' }});
 }
 {% endfor %}
+
+// Waits for the instructions that make a block's partial sum, and adds it to the total.
+template <int Width>
+DEVICE void promote(Sums &sums, int block, Block &partial, const Ring &ring) {
+  mma_commit();
+  mma_wait<0>();
+  settle(partial);
+  if (block + 1 == kBlocks) ring.release();
+#pragma unroll
+  for (int i = 0; i < Width / 2; ++i) sums[block][i] += partial[i];
+}
