@@ -16,6 +16,10 @@ TORCH_TYPES = {
     "f64": torch.float64,
     "e4m3": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
+    "s8": torch.int8,
+    "s32": torch.int32,
+    "cf32": torch.complex64,
+    "cf64": torch.complex128,
 }
 
 
@@ -39,8 +43,9 @@ def matrices(address: int, shape: tuple[int, int, int], layout: str, dtype: str)
 def outputs_and_expected(
     problem: Problem, operands: Operands, turn: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The outputs in memory, and a float64 product of `problem` as its user stated it."""
+    """The outputs in memory, and a double-precision product of `problem` as its user stated it."""
     layout = problem.layout.ljust(3, "r")
+    wide = torch.complex128 if DTYPES[problem.dtype].is_complex else torch.float64
     got, expected = [], []
     for whole in operands.placement.wholes:
         if not whole.m:
@@ -49,8 +54,8 @@ def outputs_and_expected(
         m, n, left, right = (p.n, p.m, p.b, p.a) if layout[2] == "c" else (p.m, p.n, p.a, p.b)
         left_layout, right_layout = problem.factor_layouts
         weights = problem.groups if problem.has_experts else problem.batch
-        a = matrices(left, (problem.batch, m, p.k), left_layout, problem.dtype).double()
-        b = matrices(right, (weights or 1, p.k, n), right_layout, problem.dtype).double()
+        a = matrices(left, (problem.batch, m, p.k), left_layout, problem.dtype).to(wide)
+        b = matrices(right, (weights or 1, p.k, n), right_layout, problem.dtype).to(wide)
         if problem.side == "left":
             a = _triangle(a, problem)
         elif problem.side == "right":
@@ -65,10 +70,10 @@ def outputs_and_expected(
             d = a @ b
         d, output = problem.alpha * d, DTYPES[problem.dtype].output
         if problem.beta:
-            d += problem.beta * matrices(p.c, (len(d), m, n), layout[2], output).double()
+            d += problem.beta * matrices(p.c, (len(d), m, n), layout[2], output).to(wide)
         if problem.bias:
             d += matrices(operands.address("bias", turn) or 0, (1, 1, n), "r", output)
-        got.append(matrices(p.d, (len(d), m, n), layout[2], output).double().flatten())
+        got.append(matrices(p.d, (len(d), m, n), layout[2], output).to(wide).flatten())
         expected.append(d.flatten())
     return torch.cat(got), torch.cat(expected)
 
@@ -86,4 +91,5 @@ def _triangle(stored: torch.Tensor, problem: Problem) -> torch.Tensor:
     kept = stored.tril() if problem.fill == "lower" else stored.triu()
     if problem.diag == "unit":
         kept.diagonal(dim1=1, dim2=2).fill_(1)
+    kept = kept.conj() if problem.conj else kept
     return kept.mT if problem.trans else kept

@@ -1,57 +1,66 @@
 """The vendor's ways of computing a problem at its accuracy. The fastest is the baseline."""
 
 import struct
+from collections.abc import Callable, Iterable
 from functools import cache
 
-from tiletune.runner.cublas import Cublas, Matmul
+from tiletune.runner.cublas import BLAS_LETTERS, Cublas, Matmul
 from tiletune.runner.driver import Memory, Stream
 from tiletune.runner.launch import Product
 from tiletune.runner.operands import Operands
-from tiletune.runner.placement import needs_dense_triangle
+from tiletune.runner.placement import Placed, needs_dense_triangle
 from tiletune.runner.verify import Launch
+from tiletune.space.dtypes import DTYPES
 
 
 def vendor_routines(
     cublas: Cublas, operands: Operands, stream: Stream, memory: Memory
 ) -> dict[str, Launch]:
     """By name. For experts they are told each group's size, which our kernels must read."""
-    problem = operands.problem
+    problem, dtype = operands.problem, DTYPES[operands.problem.dtype]
     routines: dict[str, Launch] = {}
 
-    if problem.scales == "row" and problem.has_experts and not _scales_aligned(operands):
-        return routines
     if problem.kind == "trmm":
-        if problem.dtype in ("tf32", "f32", "f64"):
-            name = "cublasDtrmm" if problem.dtype == "f64" else "cublasStrmm"
-            routines[name] = lambda turn: cublas.trmm(problem, operands.products(turn)[0])
-        if needs_dense_triangle(problem):
-            routines["cublasGemmEx, masked"] = lambda turn: cublas.gemm(
-                problem, _with_dense_triangle(operands, turn)
-            )
+        return _triangular_routines(cublas, operands)
+    # cuBLASLt reads a vector of f32 scales 16 bytes at a time, and an expert starts at any row.
+    scales_by_expert = problem.scales == "row" and problem.has_experts
+    if scales_by_expert and not _aligned(operands, 4, lambda p: (p.row, p.n)):
         return routines
-
     looped = ", looped" if problem.kind == "grouped" else ""
     routines["cublasLtMatmul" + looped] = _looped_matmul(cublas, operands)
     if problem.beta or problem.bias or problem.scales:  # the other calls take none of these
         return routines
     if problem.kind == "gemm":
         routines["cublasGemmEx"] = lambda turn: cublas.gemm(problem, operands.products(turn)[0])
-    elif _vector_aligned(operands):
+    elif not (dtype.is_complex or dtype.is_integer) and _aligned(
+        # cuBLAS cannot see the pointers in a device array; it takes them for aligned, and faults.
+        operands,
+        dtype.size,
+        lambda p: (p.a, p.b, p.d),
+    ):
         routines["cublasGemmGroupedBatchedEx"] = _grouped(cublas, operands, stream, memory)
     return routines
 
 
-def _vector_aligned(operands: Operands) -> bool:
-    """cuBLAS cannot see the pointers in a device array; it takes them for aligned, and faults."""
+def _aligned(operands: Operands, size: int, offsets: Callable[[Placed], Iterable[int]]) -> bool:
+    """Whether these offsets of every product, in elements of `size`, are multiples of 16 bytes."""
     placed = (product for routing in operands.placement.routings for product in routing)
-    size = operands.buffers["a"].size
-    return not any(offset * size % 16 for p in placed for offset in (p.a, p.b, p.d))
+    return not any(offset * size % 16 for product in placed for offset in offsets(product))
 
 
-def _scales_aligned(operands: Operands) -> bool:
-    """cuBLASLt reads a vector of scales 16 bytes at a time, and an expert starts at any row."""
-    placed = (product for routing in operands.placement.routings for product in routing)
-    return not any(p.row % 4 or p.n % 4 for p in placed)
+def _triangular_routines(cublas: Cublas, operands: Operands) -> dict[str, Launch]:
+    problem, routines = operands.problem, dict[str, Launch]()
+    letter = BLAS_LETTERS.get(DTYPES[problem.dtype].storage)
+    if needs_dense_triangle(problem):
+        name, routine = "cublasGemmEx, masked", cublas.gemm
+        if problem.conj:
+            name, routine = f"cublas{letter}trmm, conjugated beforehand", cublas.trmm
+        routines[name] = lambda turn: routine(problem, _with_dense_triangle(operands, turn))
+    if letter and not (problem.conj and routines):
+        routines[f"cublas{letter}trmm"] = lambda turn: cublas.trmm(
+            problem, operands.products(turn)[0]
+        )
+    return routines
 
 
 def _with_dense_triangle(operands: Operands, turn: int) -> Product:

@@ -21,8 +21,10 @@ from tiletune.space.problem import Problem
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper, and PyTorch gives it
 
 # From library_types.h, cublas_api.h and cublasLt.h.
-_DATA_TYPES = {"f32": 0, "tf32": 0, "f64": 1, "f16": 2, "bf16": 14, "e4m3": 28, "e5m2": 29}
-_COMPUTE_32F, _COMPUTE_TYPES = 68, {"f64": 70, "tf32": 77}
+_DATA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "s8": 3, "cf32": 4, "cf64": 5, "s32": 10}
+_DATA_TYPES |= {"bf16": 14, "e4m3": 28, "e5m2": 29}
+_COMPUTE_32F, _COMPUTE_TYPES = 68, {"f64": 70, "s8": 72, "tf32": 77}
+_TRANSPOSE, _CONJUGATE_TRANSPOSE = 1, 2
 _DEFAULT_ALGORITHM = -1
 _TRANS_A, _TRANS_B, _EPILOGUE, _EPILOGUE_BIAS = 3, 4, 7, 4
 _FAST_ACCUM, _SCALE_MODES, _SCALE_VECTOR = 25, (31, 32), 3
@@ -30,6 +32,7 @@ _VECTOR_POINTERS = (8, 18, 17)  # of our bias, scale_a and scale_b
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MAX_WORKSPACE, _MIN_ALIGNMENTS = 1, (6, 5, 7, 8)  # of our a, b, c and d
 
+BLAS_LETTERS = {"f32": "S", "f64": "D", "cf32": "C", "cf64": "Z"}
 
 Matmul = Callable[[Product, Vectors], None]
 
@@ -77,11 +80,17 @@ class _Terms:
     """A problem in cuBLAS's words."""
 
     def __init__(self, problem: Problem) -> None:
-        self.scalar = c_double if problem.dtype == "f64" else c_float
-        self.alpha, self.beta = byref(self.scalar(problem.alpha)), byref(self.scalar(problem.beta))
-        self.data = _DATA_TYPES[problem.dtype]
-        self.compute = _COMPUTE_TYPES.get(problem.dtype, _COMPUTE_32F)
+        dtype = DTYPES[problem.dtype]
+        self.real: Any = c_int if dtype.is_integer else c_double if dtype.real == "f64" else c_float
+        self.alpha, self.beta = self.scalar(problem.alpha), self.scalar(problem.beta)
+        self.data, self.output = _DATA_TYPES[dtype.storage], _DATA_TYPES[dtype.output]
+        self.scale = _DATA_TYPES[dtype.accumulator]
+        self.compute = _COMPUTE_TYPES.get(dtype.real, _COMPUTE_32F)
         self.trans_a, self.trans_b = (int(layout == "c") for layout in problem.factor_layouts)
+
+    def scalar(self, value: float) -> Any:
+        """A pointer to it. The 0 that follows is the imaginary part, where one is read."""
+        return (self.real * 2)(int(value) if self.real is c_int else value)
 
 
 class Cublas:
@@ -99,14 +108,14 @@ class Cublas:
         """What `torch.mm` and `torch.bmm` call. It has no separate C."""
         t, batched = _Terms(problem), problem.batch > 1
 
-        def matrix(address: int, ld: int, elements: int) -> tuple[Any, ...]:
-            return (c_void_p(address), t.data, ld, *([c_int64(elements)] if batched else []))
+        def matrix(address: int, ld: int, elements: int, data: int = t.data) -> tuple[Any, ...]:
+            return (c_void_p(address), data, ld, *([c_int64(elements)] if batched else []))
 
         _call(
             "cublasGemmStridedBatchedEx" if batched else "cublasGemmEx",
             *(self._handle, t.trans_b, t.trans_a, p.n, p.m, p.k, t.alpha),
             *(*matrix(p.b, p.ldb, p.k * p.n), *matrix(p.a, p.lda, p.m * p.k), t.beta),
-            *matrix(p.d, p.ldd, p.m * p.n),
+            *matrix(p.d, p.ldd, p.m * p.n, t.output),
             *([problem.batch] if batched else []),
             *(t.compute, _DEFAULT_ALGORITHM),
         )
@@ -124,23 +133,25 @@ class Cublas:
         _call(
             "cublasGemmGroupedBatchedEx",
             *(self._handle, each(t.trans_b), each(t.trans_a), each("n"), each("m"), each("k")),
-            *(each(problem.alpha, t.scalar), b, t.data, each("ldb"), a, t.data, each("lda")),
-            *(each(0, t.scalar), d, t.data, each("ldd"), count, each(1), t.compute),
+            *(each(problem.alpha, t.real), b, t.data, each("ldb"), a, t.data, each("lda")),
+            *(each(0, t.real), d, t.data, each("ldd"), count, each(1), t.compute),
         )
 
     def trmm(self, problem: Problem, p: Product) -> None:
-        t, letter = _Terms(problem), "D" if problem.dtype == "f64" else "S"
+        """A row-major triangle is not conjugated, since cuBLAS does that only as it transposes."""
+        t, letter = _Terms(problem), BLAS_LETTERS[DTYPES[problem.dtype].storage]
         factors = [(c_void_p(p.a), p.lda), (c_void_p(p.b), p.ldb)]
         triangle, dense = factors if problem.side == "left" else reversed(factors)
         output = (c_void_p(p.d), p.ldd)
         if problem.layout[1] == "c":  # B must be laid out as D is: transpose it, then work in place
-            one, zero = byref(t.scalar(1)), byref(t.scalar(0))
+            one, zero = t.scalar(1), t.scalar(0)
             sizes = (self._handle, 1, 0, p.n, p.m)
             _call(f"cublas{letter}geam", *sizes, one, *dense, zero, *output, *output)
             dense = output
         row_major = problem.layout[0] == "r"
         upper = (problem.fill == "lower") == row_major
-        modes = (problem.side == "left", upper, not row_major, problem.diag == "unit")
+        operation = 0 if row_major else _CONJUGATE_TRANSPOSE if problem.conj else _TRANSPOSE
+        modes = (problem.side == "left", upper, operation, problem.diag == "unit")
         _call(
             f"cublas{letter}trmm_v2",
             *(self._handle, *map(int, modes), p.n, p.m, t.alpha, *triangle, *dense, *output),
@@ -151,8 +162,7 @@ class Cublas:
     ) -> list[Matmul]:
         """cuBLASLt's heuristic answers for products like this one, the favourite first."""
         t = _Terms(problem)
-        scale = _DATA_TYPES["f64" if problem.dtype == "f64" else "f32"]
-        operation = _create("cublasLtMatmulDescCreate", t.compute, scale)
+        operation = _create("cublasLtMatmulDescCreate", t.compute, t.scale)
 
         def describe(attribute: int, value: Any) -> None:
             _set("cublasLtMatmulDescSetAttribute", operation, attribute, value)
@@ -182,7 +192,7 @@ class Cublas:
         point_to(vectors)
         b = layout(t.data, like.n, like.k, t.trans_b, like.ldb)
         a = layout(t.data, like.k, like.m, t.trans_a, like.lda)
-        d = layout(_DATA_TYPES[DTYPES[problem.dtype].output], like.n, like.m, 0, like.ldd)
+        d = layout(t.output, like.n, like.m, 0, like.ldd)
 
         preference = _create("cublasLtMatmulPreferenceCreate")
         setter = "cublasLtMatmulPreferenceSetAttribute"

@@ -8,17 +8,18 @@ from tiletune.runner.driver import Memory
 from tiletune.runner.launch import Arguments, Product
 from tiletune.runner.placement import Placed, buffers, place
 from tiletune.runner.support import PART_CODES, POISON, TYPE_CODES, Fill, Support
-from tiletune.space.dtypes import DTYPES
+from tiletune.space.dtypes import STORED
 from tiletune.space.problem import Problem
 
 
 class Buffer(NamedTuple):
-    """One operand in all sets. `length` is the elements of one set."""
+    """One operand in all sets. `length` is the elements of one set, each of `parts` reals."""
 
     start: int
     length: int
     size: int
     type_code: int
+    parts: int
 
 
 class Vectors(NamedTuple):
@@ -44,10 +45,11 @@ class Operands:
         self._support, self._memory = support, memory
         self.buffers: dict[str, Buffer] = {}
         for name, (dtype, length) in buffers(problem, self.placement).items():
-            size = DTYPES[dtype].size
+            stored = STORED[dtype]
+            size, code = stored.size, TYPE_CODES[stored.real]
             start = memory.allocate(length * size * self.placement.sets)
             support.stream.set_bytes(start, POISON, length * size * self.placement.sets)
-            self.buffers[name] = Buffer(start, length, size, TYPE_CODES[dtype])
+            self.buffers[name] = Buffer(start, length, size, code, stored.parts)
         self._fill_all()
         self._tables = self._upload_tables()
 
@@ -118,13 +120,15 @@ class Operands:
     def _fill(self, name: str, offset: int, count: int, seed: int, triangle: bool = False) -> None:
         if (buffer := self.buffers.get(name)) is None:
             return
-        problem = self.problem
-        fill = Fill(self.address(name, 0, offset), count, buffer.length, seed + 8 * offset)
+        problem, count = self.problem, count * buffer.parts
+        start, stride = self.address(name, 0, offset), buffer.length * buffer.parts
+        fill = Fill(start, count, stride, seed + 8 * offset, complex=buffer.parts > 1)
         fill.type, fill.scales = buffer.type_code, name.startswith("scale")
         if triangle:
             lower = (problem.fill == "lower") == (problem.layout[0] == "r")
             fill.order, fill.part = problem.k, PART_CODES["lower" if lower else "upper"]
             fill.unit, fill.dense = problem.diag == "unit", name == "dense"
+            fill.conjugate = problem.conj and name == "dense"
         self._support.run("fill", fill, self._support.blocks_for(count), self.placement.sets)
 
     def _upload_tables(self) -> list[int]:

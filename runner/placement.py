@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tiletune.space.dtypes import DTYPES
+from tiletune.space.dtypes import DTYPES, STORED
 from tiletune.space.problem import Problem
 from tiletune.space.workload import routings, traffic_bytes
 
@@ -87,8 +87,13 @@ def place(problem: Problem, l2_bytes: int) -> Placement:
 
 
 def needs_dense_triangle(problem: Problem) -> bool:
-    """cuBLAS has no TRMM at this accuracy, so a GEMM on the masked matrix is a baseline too."""
-    return problem.kind == "trmm" and problem.dtype not in ("f32", "f64")
+    """Whether a baseline needs the triangle written out: masked, and conjugated if that is asked.
+
+    cuBLAS has a TRMM only at the accuracy of f32 and f64, and conjugates only as it transposes.
+    """
+    if problem.conj:
+        return problem.layout[0] == "r"
+    return problem.kind == "trmm" and DTYPES[problem.dtype].real not in ("f32", "f64")
 
 
 def buffers(problem: Problem, placement: Placement) -> dict[str, tuple[str, int]]:
@@ -115,5 +120,6 @@ def buffers(problem: Problem, placement: Placement) -> dict[str, tuple[str, int]
 def footprint_bytes(problem: Problem, l2_bytes: int) -> int:
     """The device memory that tuning a problem takes: operands, and a reference a routing."""
     placement = place(problem, l2_bytes)
-    one_set = sum(DTYPES[t].size * length for t, length in buffers(problem, placement).values())
-    return one_set * placement.sets + 8 * placement.lengths["d"] * len(placement.routings)
+    one_set = sum(STORED[t].size * length for t, length in buffers(problem, placement).values())
+    reference = 8 * DTYPES[problem.dtype].parts * placement.lengths["d"]
+    return one_set * placement.sets + reference * len(placement.routings)

@@ -1,11 +1,11 @@
 // The runner's own kernels: random operands, the reference product, and the comparison.
 // They take the element type at run time, so one build serves every problem.
-// Each structure has a twin in support.py.
+// Each structure has a twin in support.py. To them, a complex number is two real elements.
 
 typedef long long i64;
 typedef unsigned long long u64;
 
-enum Type { kF16, kBF16, kF32, kF64, kE4M3, kE5M2 };
+enum Type { kF16, kBF16, kF32, kF64, kS32, kS8, kE4M3, kE5M2 };
 
 // An fp8 number's bits, shifted into an f32, are its value over a power of two.
 __device__ int fp8_shift(int type) { return type == kE4M3 ? 20 : 21; }
@@ -14,7 +14,9 @@ __device__ float fp8_scale(int type) { return type == kE4M3 ? 0x1p120f : 0x1p112
 __device__ double load(const void *data, i64 index, int type) {
   if (type == kF64) return static_cast<const double *>(data)[index];
   if (type == kF32) return static_cast<const float *>(data)[index];
-  if (type >= kE4M3) {
+  if (type >= kS32) {
+    if (type == kS32) return static_cast<const int *>(data)[index];
+    if (type == kS8) return static_cast<const signed char *>(data)[index];
     unsigned byte = static_cast<const unsigned char *>(data)[index];
     return __uint_as_float((byte & 0x80) << 24 | (byte & 0x7F) << fp8_shift(type)) * fp8_scale(type);
   }
@@ -29,6 +31,10 @@ __device__ void store(void *data, i64 index, int type, double value) {
     static_cast<double *>(data)[index] = value;
   } else if (type == kF32) {
     static_cast<float *>(data)[index] = float(value);
+  } else if (type == kS32) {
+    static_cast<int *>(data)[index] = int(value);
+  } else if (type == kS8) {
+    static_cast<signed char *>(data)[index] = max(-128, min(int(value), 127));
   } else if (type >= kE4M3) {
     unsigned bits = __float_as_uint(float(value) / fp8_scale(type)) + (1 << (fp8_shift(type) - 1));
     static_cast<unsigned char *>(data)[index] = (bits >> 24 & 0x80) | (bits >> fp8_shift(type) & 0x7F);
@@ -39,10 +45,10 @@ __device__ void store(void *data, i64 index, int type, double value) {
   }
 }
 
-// Poison is all ones: a NaN in every type, and not the NaN that arithmetic produces.
+// Poison is all ones: a NaN, and not the one that arithmetic produces; or an integer's -1.
 __device__ bool is_poison(const void *data, i64 index, int type) {
   if (type == kF64) return static_cast<const i64 *>(data)[index] == -1;
-  if (type == kF32) return static_cast<const int *>(data)[index] == -1;
+  if (type == kF32 || type == kS32) return static_cast<const int *>(data)[index] == -1;
   return static_cast<const short *>(data)[index] == -1;
 }
 
@@ -64,6 +70,7 @@ struct Fill {
   int type, part, unit;
   int dense;  // write the zeros and ones that the triangle stands for, and leave no poison
   int scales;  // write numbers between 0.5 and 1.5
+  int complex, conjugate;
 };
 
 // Normal numbers with every bit of the significand in use. blockIdx.y is the set.
@@ -78,12 +85,15 @@ extern "C" __global__ void fill(Fill f) {
     double value = radius * __cosf((x >> 17 & 0xFFFFFF) * (6.2831853f * 0x1p-24f));
     if (f.type == kF64) value *= 1 + unsigned(x) * 0x1.23456789abcdfp-50;
     if (f.scales) value = 0.5 + (x >> 40) * 0x1p-24;
+    if (f.type == kS8 || f.type == kS32) value *= 48;
+    bool imaginary = i & f.complex;
+    if (f.conjugate && imaginary) value = -value;
     if (f.part != kAll) {
-      i64 row = i / f.order, column = i % f.order;
+      i64 row = (i >> f.complex) / f.order, column = (i >> f.complex) % f.order;
       bool zero = outside(f.part, row, column);
       if (zero || (f.unit && row == column)) {
         if (!f.dense) continue;
-        value = zero ? 0 : 1;
+        value = zero || imaginary ? 0 : 1;
       }
     }
     store(f.data, index, f.type, value);
@@ -92,12 +102,15 @@ extern "C" __global__ void fill(Fill f) {
 
 // ---------------------------------------------------------------------------------------------
 
+// A complex product is a real one with n and k doubled. The left factor's x + iy is the row (x y),
+// and the right factor's is the square ((x y) (-y x)).
 struct Factor {
   const void *data;
   i64 outer_stride, k_stride, batch_stride;  // outer is m for the left factor and n for the right
   int part;                                  // as a matrix [outer, k]
   int unit;
   const float *scales;  // or null
+  int outer_doubled, k_doubled, conjugate;
 };
 
 struct Reference {
@@ -105,20 +118,24 @@ struct Reference {
   const void *c, *bias;
   double *d;
   double alpha, beta;
-  int m, n, k, type, output_type, scale_step;
+  i64 m, n, k;
+  int type, output_type, scale_step;
 };
 
 constexpr int kTile = 64, kDepth = 16;
 
 __device__ void stage(double (&tile)[kDepth][kTile + 1], const Factor &f, int type, i64 batch,
-                      i64 outer0, int outers, i64 k0, int k) {
+                      i64 outer0, i64 outers, i64 k0, i64 k) {
   for (int i = threadIdx.x; i < kTile * kDepth; i += blockDim.x) {
     int o = f.k_stride == 1 ? i / kDepth : i % kTile, d = f.k_stride == 1 ? i % kDepth : i / kTile;
-    i64 outer = outer0 + o, depth = k0 + d;
+    i64 outer = (outer0 + o) >> f.outer_doubled, depth = (k0 + d) >> f.k_doubled;
     double value = 0;
-    if (outer < outers && depth < k && !outside(f.part, outer, depth)) {
+    if (outer0 + o < outers && k0 + d < k && !outside(f.part, outer, depth)) {
       i64 index = batch * f.batch_stride + outer * f.outer_stride + depth * f.k_stride;
-      value = f.unit && outer == depth ? 1 : load(f.data, index, type);
+      int imaginary = (o & f.outer_doubled) ^ (d & f.k_doubled);
+      value = f.unit && outer == depth ? !imaginary
+                                       : load(f.data, (index << f.k_doubled) + imaginary, type);
+      if (imaginary && f.conjugate != (~o & f.outer_doubled)) value = -value;
     }
     tile[d][o] = value;
   }
@@ -128,16 +145,17 @@ __device__ void stage(double (&tile)[kDepth][kTile + 1], const Factor &f, int ty
 template <bool Compensated>
 __device__ void product(const Reference &r) {
   __shared__ double left[kDepth][kTile + 1], right[kDepth][kTile + 1];
-  i64 across = (r.n + i64(kTile) - 1) / kTile, down = (r.m + i64(kTile) - 1) / kTile;
+  i64 across = (r.n + kTile - 1) / kTile, down = (r.m + kTile - 1) / kTile;
   i64 n0 = blockIdx.x % across * kTile, m0 = blockIdx.x / across % down * kTile;
   i64 batch = blockIdx.x / across / down;
   int x = threadIdx.x % 16, y = threadIdx.x / 16;
   double sum[4][4] = {}, lost[4][4] = {};
   for (i64 k0 = 0; k0 < r.k; k0 += kDepth) {
-    auto skips = [&](int part, i64 outer0) {
-      return outside(part, outer0, k0 + kDepth - 1) && outside(part, outer0 + kTile - 1, k0);
+    auto skips = [&](const Factor &f, i64 outer0) {
+      return outside(f.part, outer0 >> f.outer_doubled, (k0 + kDepth - 1) >> f.k_doubled) &&
+             outside(f.part, (outer0 + kTile - 1) >> f.outer_doubled, k0 >> f.k_doubled);
     };
-    if (skips(r.left.part, m0) || skips(r.right.part, n0)) continue;
+    if (skips(r.left, m0) || skips(r.right, n0)) continue;
     __syncthreads();
     stage(left, r.left, r.type, batch, m0, r.m, k0, r.k);
     stage(right, r.right, r.type, batch, n0, r.n, k0, r.k);
@@ -166,7 +184,7 @@ __device__ void product(const Reference &r) {
     if (r.right.scales) value *= r.right.scales[column * r.scale_step];
     if (r.c) value += r.beta * load(r.c, index, r.output_type);
     if (r.bias) value += load(r.bias, column, r.output_type);
-    r.d[index] = value;
+    r.d[index] = r.output_type == kS32 ? int(i64(value)) : value;  // s32 wraps around
   }
 }
 
@@ -206,7 +224,7 @@ extern "C" __global__ void compare(Compare c) {
     } else {
       double error = fabs(load(c.output, i, c.type) - expected);
       bad = !(error <= c.absolute + c.relative * fabs(expected));
-      t.outputs += 1, t.unwritten += poison, t.wrong += bad;
+      t.outputs += 1, t.unwritten += poison && bad, t.wrong += bad;
       t.reference_squares += expected * expected;
       if (isfinite(error)) t.error_squares += error * error;
     }

@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import c_double, c_int32, c_int64, c_uint64, c_void_p
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from tiletune.runner.device import Device
 from tiletune.runner.driver import Stream, call
 
 POISON = 0xFF
-TYPE_CODES = {"f16": 0, "bf16": 1, "f32": 2, "f64": 3, "e4m3": 4, "e5m2": 5}
+TYPE_CODES = {"f16": 0, "bf16": 1, "f32": 2, "f64": 3, "s32": 4, "s8": 5, "e4m3": 6, "e5m2": 7}
 PART_CODES = {None: 0, "lower": 1, "upper": 2}
 REFERENCE_TILE = 64
 THREADS = 256
@@ -25,7 +26,7 @@ class Fill(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         *_members(c_int64, "count set_stride seed order"),
-        *_members(c_int32, "type part unit dense scales"),
+        *_members(c_int32, "type part unit dense scales complex conjugate"),
     )
 
 
@@ -35,6 +36,7 @@ class Factor(ctypes.Structure):
         *_members(c_int64, "outer_stride k_stride batch_stride"),
         *_members(c_int32, "part unit"),
         ("scales", c_void_p),
+        *_members(c_int32, "outer_doubled k_doubled conjugate"),
     )
 
 
@@ -43,7 +45,8 @@ class Reference(ctypes.Structure):
         *_members(Factor, "left right"),
         *_members(c_void_p, "c bias d"),
         *_members(c_double, "alpha beta"),
-        *_members(c_int32, "m n k type output_type scale_step"),
+        *_members(c_int64, "m n k"),
+        *_members(c_int32, "type output_type scale_step"),
     )
 
 
@@ -67,6 +70,7 @@ class Sweep(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("count", c_int64))
 
 
+@cache
 def compile_support(capability: int) -> bytes:
     source = Path(__file__).with_suffix(".cu").read_text()
     compiled = nvrtc.compile_cubin(source, ["-std=c++17", f"-arch=sm_{capability}"])

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tiletune.space.dtypes import DTYPES
+from tiletune.space.dtypes import DTYPES, STORED
 from tiletune.space.problem import Problem
 
 MARGIN = 2.0  # times the error of the vendor's routine, or of rounding alone if that is larger
@@ -34,13 +34,14 @@ class Tolerance:
 def rounding_error(problem: Problem) -> float:
     """The overall error that a kernel of the problem's precision cannot avoid."""
     dtype = DTYPES[problem.dtype]
+    additions = problem.k * dtype.parts
     terms = [
-        TYPICAL_ROUNDING * DTYPES[dtype.output].roundoff,
-        TYPICAL_ROUNDING * DTYPES[dtype.accumulator].roundoff * math.sqrt(problem.k / 2),
+        TYPICAL_ROUNDING * STORED[dtype.output].roundoff,
+        TYPICAL_ROUNDING * STORED[dtype.accumulator].roundoff * math.sqrt(additions / 2),
     ]
     if dtype.name != dtype.storage:  # both factors are rounded on the way in
         terms.append(TYPICAL_ROUNDING * dtype.roundoff * math.sqrt(2))
-    if dtype.name == "f32":
+    if dtype.real == "f32":
         terms.append(SPLIT_F32_ERROR)
     if problem.fast_accum:
         terms.append(FAST_ACCUM_DRIFT * problem.k)
@@ -48,9 +49,13 @@ def rounding_error(problem: Problem) -> float:
 
 
 def tolerance(problem: Problem, vendor_error: float = 0.0) -> Tolerance:
+    """Integers have no error of rounding, so their limits are all 0."""
+    dtype = DTYPES[problem.dtype]
     overall = MARGIN * max(vendor_error, rounding_error(problem))
-    magnitude = math.sqrt(problem.alpha**2 * problem.k + problem.beta**2 + problem.bias)
+    magnitude = math.sqrt(
+        problem.alpha**2 * problem.k * dtype.parts + problem.beta**2 + problem.bias
+    )
     if problem.scales:  # each of the two is up to 1.5
         magnitude *= 2.25
-    relative = 2 * DTYPES[DTYPES[problem.dtype].output].roundoff + overall
+    relative = 2 * STORED[dtype.output].roundoff + overall
     return Tolerance(overall, 8 * overall * magnitude, relative, magnitude)

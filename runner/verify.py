@@ -20,22 +20,24 @@ from tiletune.runner.support import (
     Tally,
 )
 from tiletune.runner.tolerance import Tolerance
+from tiletune.space.dtypes import DTYPES
 
 Launch = Callable[[int], None]
 """Enqueues one launch, on the operands of a turn."""
 
 
 class Verifier:
-    """One reference for each routing, laid out like the output's buffer, guards and all."""
+    """One reference for each routing, in f64, laid out like the output's buffer and its guards."""
 
     def __init__(self, operands: Operands, support: Support, memory: Memory) -> None:
         self._operands, self._support = operands, support
-        self._length = operands.buffers["d"].length
+        self._output = operands.buffers["d"]
+        self._length = self._output.length * self._output.parts
         self._tally = memory.allocate(ctypes.sizeof(Tally))
-        self._references = []
+        self.references: list[int] = []
         for turn, routing in enumerate(operands.placement.routings):
-            self._references.append(memory.allocate(8 * self._length))
-            support.stream.set_bytes(self._references[-1], POISON, 8 * self._length)
+            self.references.append(memory.allocate(8 * self._length))
+            support.stream.set_bytes(self.references[-1], POISON, 8 * self._length)
             for placed in routing:
                 if placed.m:
                     self._compute(placed, turn)
@@ -44,11 +46,11 @@ class Verifier:
         """Run on every routing, from a graph, into a poisoned output."""
         stream, operands = self._support.stream, self._operands
         launch(0)  # libraries set themselves up on a first call, which a capture cannot hold
-        worst, type_code = 0.0, operands.buffers["d"].type_code
-        for turn, reference in enumerate(self._references):
+        worst, type_code = 0.0, self._output.type_code
+        for turn, reference in enumerate(self.references):
             output = operands.address("d", turn)
             assert output is not None
-            stream.set_bytes(output, POISON, self._length * operands.buffers["d"].size)
+            stream.set_bytes(output, POISON, self._output.length * self._output.size)
             stream.set_bytes(self._tally, 0, ctypes.sizeof(Tally))
             graph = Graph(stream, partial(launch, turn))
             graph.replay()
@@ -74,7 +76,7 @@ class Verifier:
             unwritten = f" ({tally.unwritten:,} never written)" if tally.unwritten else ""
             message = (
                 f"{tally.wrong:,} of {tally.outputs:,} outputs are wrong{unwritten}, "
-                f"the last at {self._position(tally.last_bad)}"
+                f"the last at {self._position(tally.last_bad // self._output.parts)}"
             )
             return Result(Status.WRONG_RESULT, message, error=error)
         if not tolerance.allows(tally.error_squares, tally.reference_squares, tally.outputs):
@@ -99,13 +101,17 @@ class Verifier:
         elif problem.side == "right":  # seen as [n, k], it is the other triangle
             right.part = PART_CODES["upper" if problem.fill == "lower" else "lower"]
             right.unit = problem.diag == "unit"
+        parts = self._output.parts
+        left.k_doubled = right.k_doubled = right.outer_doubled = parts > 1
+        (right if problem.side == "right" else left).conjugate = problem.conj
+        n, k = p.n * parts, p.k * parts
         bias, left.scales, right.scales = operands.vectors(placed, turn)
         job = Reference(
             *(left, right, p.c, bias),
-            *(self._references[turn] + 8 * placed.d, problem.alpha, problem.beta),
-            *(p.m, p.n, p.k, *(operands.buffers[name].type_code for name in "ad")),
+            *(self.references[turn] + 8 * parts * placed.d, problem.alpha, problem.beta),
+            *(p.m, n, k, *(operands.buffers[name].type_code for name in "ad")),
             problem.scales == "row",
         )
-        blocks = problem.batch * -(-p.m // REFERENCE_TILE) * -(-p.n // REFERENCE_TILE)
-        name = "reference_compensated" if problem.dtype == "f64" else "reference"
+        blocks = problem.batch * -(-p.m // REFERENCE_TILE) * -(-n // REFERENCE_TILE)
+        name = "reference_compensated" if DTYPES[problem.dtype].real == "f64" else "reference"
         self._support.run(name, job, blocks)

@@ -46,14 +46,18 @@ class Problem:
     apply to it as keywords. An impossible problem raises `TiletuneError`.
 
     Attributes:
-        dtype: The element type of every operand; but with fp8, C, D and the bias are bf16.
+        dtype: The element type of every operand; but C, D and the bias are bf16 with fp8, and
+            s32 with s8.
         layout: `r` (row-major) or `c` for A, then for B; `rc` is a Linear layer. A third letter
             `c` makes C and D column-major.
         batch: Independent products of the same size (gemm).
+        alpha, beta: Real numbers, also with a complex type; whole numbers with s8.
         bias: Whether a vector of n elements is added to every row (gemm).
         groups: The number of experts, or of `sizes` (grouped).
         sizes: The (m, n, k) of each group. Then m is their sum, and n and k the largest.
         side, fill, diag, trans: As in BLAS (trmm). A is the triangular matrix on either side.
+        conj: Whether A is conjugated (trmm); with `trans`, it is BLAS's `C`. As there, it means
+            nothing for a real type.
         scales: How an fp8 product is scaled, by f32 factors: `tensor` has one for A and one for
             B (for each expert); `row`, the default, has one for each row of A and column of B.
         fast_accum: Whether fp8 sums may stay in the tensor cores, which keep about 14 bits.
@@ -80,6 +84,7 @@ class Problem:
     fill: str | None = None
     diag: str | None = None
     trans: bool = False
+    conj: bool = False
     scales: str | None = None
     fast_accum: bool = False
     expert_counts: tuple[tuple[int, ...], ...] = ()
@@ -136,7 +141,8 @@ class Problem:
         normal |= {key: _finite(key, getattr(self, key)) for key in ("alpha", "beta", "weight")}
         if normal["weight"] < 0:
             raise TiletuneError(f"weight is {self.weight!r}; it must be 0 or more")
-        normal |= {key: bool(getattr(self, key)) for key in ("bias", "trans", "fast_accum")}
+        flags = ("bias", "trans", "conj", "fast_accum")
+        normal |= {key: bool(getattr(self, key)) for key in flags}
         normal["sizes"] = tuple(map(_group_size, self.sizes))
         normal["expert_counts"] = _expert_counts(self.expert_counts)
         layout = str(self.layout)
@@ -148,7 +154,8 @@ class Problem:
             for key, allowed in TRIANGLE_CHOICES.items():
                 normal[key] = getattr(self, key) or allowed[0]
                 require_choice(key, normal[key], allowed)
-        if DTYPES[self.dtype].size == 1:
+            normal["conj"] &= DTYPES[self.dtype].is_complex
+        if DTYPES[self.dtype].is_fp8:
             normal["scales"] = self.scales or "row"
             require_choice("scales", normal["scales"], SCALES)
         vars(self).update(normal)
@@ -160,13 +167,19 @@ class Problem:
             ("bias", self.bias, ("gemm",)),
             ("beta", self.beta != 0, ("gemm", "grouped")),
             ("groups", self.groups is not None or self.sizes, ("grouped",)),
-            *((key, getattr(self, key), ("trmm",)) for key in (*TRIANGLE_CHOICES, "trans")),
+            *((key, getattr(self, key), ("trmm",)) for key in (*TRIANGLE_CHOICES, "trans", "conj")),
         ):
             if given and self.kind not in kinds:
                 raise TiletuneError(
                     f"{key} applies to {' and '.join(kinds)}, not to {self.kind}; leave it out"
                 )
-        if DTYPES[self.dtype].size > 1 and (self.scales or self.fast_accum):
+        for key in ("alpha", "beta") if DTYPES[self.dtype].is_integer else ():
+            if (value := getattr(self, key)) % 1 or abs(value) > MAX_EXTENT:
+                raise TiletuneError(
+                    f"{key} is {value:g}; {self.dtype} products are summed and scaled in s32, so "
+                    f"give a whole number that fits it"
+                )
+        if not DTYPES[self.dtype].is_fp8 and (self.scales or self.fast_accum):
             raise TiletuneError(
                 f"scales and fast_accum apply to e4m3 and e5m2, not to {self.dtype}"
             )
@@ -226,12 +239,13 @@ class Problem:
 
     @property
     def flops(self) -> int:
-        """Useful floating-point operations: the zero triangle does not count."""
+        """Useful real operations: four times as many if complex, and none for a zero triangle."""
+        each = 2 * DTYPES[self.dtype].parts ** 2
         if self.sizes:
-            return sum(2 * m * n * k for m, n, k in self.sizes)
+            return each * sum(m * n * k for m, n, k in self.sizes)
         if self.kind == "trmm":
-            return self.m * self.n * (self.k + 1)
-        return 2 * self.batch * self.m * self.n * self.k
+            return each * self.m * self.n * (self.k + 1) // 2
+        return each * self.batch * self.m * self.n * self.k
 
     def __hash__(self) -> int:  # cost models look problems up for each of thousands of kernels
         return hash((self.m, self.n, self.k, self.groups, self.dtype))
@@ -251,6 +265,7 @@ class Problem:
             "bias": self.bias,
             "unit": self.diag == "unit",
             "trans": self.trans,
+            "conj": self.conj,
             f"{self.scales} scales": self.scales,
             "fast accumulation": self.fast_accum,
         }
@@ -303,5 +318,5 @@ def _finite(key: str, value: Any) -> float:
     except (TypeError, ValueError):
         number = math.nan
     if not math.isfinite(number):
-        raise TiletuneError(f"{key} is {value!r}; it must be a finite number")
+        raise TiletuneError(f"{key} is {value!r}; it must be a finite number, and real")
     return number

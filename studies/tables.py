@@ -32,7 +32,7 @@ _PROBLEM = _columns(
     (_FLAG, "bias"),
     (_INT, "groups"),
     (_TEXT, "sizes side fill diag"),
-    (_FLAG, "trans"),
+    (_FLAG, "trans conj"),
     (_TEXT, "scales"),
     (_FLAG, "fast_accum"),
     (_TEXT, "expert_counts"),

@@ -55,6 +55,20 @@ def awkward_problems():
             alpha=rng.choice([1, -1.5]),
         )
 
+    yield Problem.gemm(328, 264, 1104, dtype="s8")
+    yield Problem.gemm(131, 67, 259, dtype="s8", layout="rr", alpha=-2, beta=3, bias=True)
+    yield Problem.experts(333, 72, 144, 9, dtype="s8")
+    for dtype in ("cf32", "cf64"):
+        yield Problem.gemm(131, 67, 259, dtype=dtype, layout="crc", alpha=-0.5, beta=1.5)
+        yield Problem.gemm(33, 40, 72, dtype=dtype, batch=3, bias=True)
+        yield Problem.experts(200, 77, 131, 4, dtype=dtype)
+        for options in (
+            {"layout": "ccc", "trans": True, "conj": True},
+            {"side": "right", "fill": "upper", "diag": "unit", "conj": True},
+            {"layout": "rc", "side": "right", "trans": True, "alpha": -1.5},
+        ):
+            yield Problem.trmm(131, 259, dtype=dtype, **options)
+
 
 def sample_configs(family, problem, target, count):
     """Fewer, or none, where the family has no more for the problem."""

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tiletune import Problem, TiletuneError
+from tiletune import Problem
 from tiletune.codegen.nvcc import compile_library
 from tiletune.codegen.processes import ProcessGroup
 from tiletune.codegen.render import render
@@ -71,6 +71,9 @@ def test_every_known_2x_failure_has_a_legal_fix(judged):
         ("dtype=s8 dtype_c=s8 warp=32x128x64", "byte_outputs_keep_their_order"),
         ("tile=128x128x32 warp=32x128x32", "half_outputs_keep_their_order"),
         ("dtype=s8 operator=OpMultiplyAdd", "operator_is_defined"),
+        ("dtype=e4m3 has_scales=true stream_k=true", "scales_meet_whole_sums"),
+        ("problem=trmm conj=true", "types_go_together"),
+        ("math=fast_accum", "types_go_together"),
         ("k=100", "sizes_are_aligned"),
         ("api=3x tile=64x128x64 schedule=cooperative", "tile_m_suits_the_schedule"),
         ("api=3x problem=grouped schedule=tma", "schedule_exists"),
@@ -145,6 +148,12 @@ def test_any_configuration_gets_an_answer_and_any_fix_is_legal(written):
         (Problem.gemm(512, 512, 512, dtype="f16"), "sm70", None, "TensorOp"),
         (Problem.gemm(512, 512, 512, dtype="f32"), "sm90", "simt", "Simt"),
         (Problem.gemm(512, 512, 512, dtype="f16", alpha=2, beta=1), "sm80", "wmma", "WmmaTensorOp"),
+        (Problem.gemm(512, 512, 512, dtype="s8"), "sm70", None, "Simt"),
+        (Problem.gemm(512, 512, 512, dtype="s8"), "sm90", None, "TensorOp"),
+        (Problem.gemm(512, 512, 512, dtype="s8", layout="rr"), "sm75", None, "WmmaTensorOp"),
+        (Problem.experts(512, 256, 256, 8, dtype="e4m3"), "sm89", None, "TensorOp"),
+        (Problem.experts(512, 256, 256, 8, dtype="cf32"), "sm86", "simt", "Simt"),
+        (Problem.trmm(512, 512, dtype="cf64", trans=True, conj=True), "sm90", None, "TensorOp"),
     ],
 )
 def test_each_operator_class_has_a_space(problem, arch, asked, found):
@@ -157,9 +166,24 @@ def test_each_operator_class_has_a_space(problem, arch, asked, found):
         assert check_keys(json.loads(candidate.config.key) | {"arch": arch}).legal
 
 
-def test_fp8_problems_are_not_tuned_without_their_scales():
-    with pytest.raises(TiletuneError, match="needs_no_scales"):
-        legal_spaces(Problem.gemm(64, 64, 64, dtype="e4m3"), TARGETS["sm89"])
+@pytest.mark.parametrize("fast", [False, True])
+def test_fp8_sums_leave_the_tensor_cores_unless_the_problem_allows_otherwise(fast):
+    problem = Problem.gemm(64, 64, 64, dtype="e4m3", fast_accum=fast)
+    (space,) = legal_spaces(problem, TARGETS["sm89"])
+    assert {(c.has_scales, c.operator) for c in space.kernels} == {
+        (True, "OpMultiplyAddFastAccum" if fast else "OpMultiplyAdd")
+    }
+    assert min(c.stages for c in space.kernels) == (2 if fast else 3)
+
+
+@pytest.mark.parametrize("dtype", ["f64", "cf64"])
+def test_hoppers_f64_instruction_is_searched_only_where_it_exists(dtype):
+    def found(arch):
+        (space,) = legal_spaces(Problem.trmm(64, 64, dtype=dtype), TARGETS[arch], ["cutlass2x"])
+        return {config.instruction for config in space.kernels}
+
+    assert found("sm89") == {(8, 8, 4)}
+    assert found("sm90") == {(8, 8, 4), (16, 8, 4)}
 
 
 @pytest.mark.compiler
@@ -171,6 +195,7 @@ def test_fp8_problems_are_not_tuned_without_their_scales():
             "op_class=wmma tile=64x64x32",
             "arch=sm70 tile=64x64x32",
             "dtype=s8 tile=64x64x64",
+            "arch=sm89 dtype=e4m3 tile=64x64x64 has_scales=true exchange=true",
             "arch=sm90 tile=64x128x32 stages=2 layout_a=col layout_c=col",
         ],
         [

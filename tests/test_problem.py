@@ -68,6 +68,10 @@ def test_a_problem_survives_its_row(problem):
         (lambda: Problem.gemm(1, 1, 1, side="left"), "side applies to trmm"),
         (lambda: Problem.gemm(1, 1, 1, bias=True, layout="rcc"), "row-major output"),
         (lambda: Problem.gemm(1, 1, 1, fast_accum=True), "apply to e4m3"),
+        (lambda: Problem.gemm(1, 1, 1, dtype="s8", scales="row"), "apply to e4m3"),
+        (lambda: Problem.gemm(1, 1, 1, dtype="s8", alpha=0.5), "give a whole number"),
+        (lambda: Problem.gemm(1, 1, 1, dtype="cf32", alpha=1j), "and real"),
+        (lambda: Problem.gemm(1, 1, 1, dtype="cf32", conj=True), "conj applies to trmm"),
         (lambda: Problem.trmm(4, 4, beta=1), "beta applies to gemm and grouped"),
         (lambda: Problem("trmm", 4, 8, 8), "is 4x4, but k is 8"),
         (lambda: Problem.experts(8, 8, 8, 0), "groups is 0"),
@@ -85,6 +89,16 @@ def test_a_problem_survives_its_row(problem):
 def test_impossible_problems_are_refused(make, complaint):
     with pytest.raises(TiletuneError, match=complaint):
         make()
+
+
+def test_a_conjugate_survives_transposition_and_means_nothing_for_reals():
+    folded = Problem.trmm(4, 6, dtype="cf32", layout="ccc", trans=True, conj=True).row_major
+    assert (folded.conj, folded.trans, folded.side) == (True, False, "right")
+    assert Problem.trmm(4, 6, conj=True) == Problem.trmm(4, 6)
+
+
+def test_a_complex_product_is_four_real_ones():
+    assert Problem.gemm(3, 5, 7, dtype="cf64").flops == 4 * Problem.gemm(3, 5, 7).flops == 840
 
 
 @given(st.integers(1, 200_000), st.integers(1, 300))

@@ -8,6 +8,7 @@ from samples import awkward_problems, sample_configs
 
 from tiletune.codegen.artifact import Artifact
 from tiletune.runner.launch import Kernel
+from tiletune.space.dtypes import DTYPES
 from tiletune.space.families import FAMILIES
 from tiletune.studies.machine import find_machine
 
@@ -32,7 +33,9 @@ def test_sampled_configurations_are_right(problem, kernels):
     if not kernels[problem]:
         pytest.skip("the family has no kernel for this problem")
     with bench_for(problem) as bench:
-        if not problem.scales:  # cuBLAS takes only some fp8 problems
+        dtype = DTYPES[problem.dtype]
+        # cuBLAS takes only some 8-bit problems, and adds no complex bias.
+        if dtype.size > 1 and not (dtype.is_complex and problem.bias):
             assert bench.baselines, "cuBLAS must have a routine that agrees with our reference"
         failures = []
         for config, built in kernels[problem]:
@@ -53,7 +56,7 @@ def test_pytorch_reads_the_problem_as_we_do(problem, kernels):
     config, built = kernels[problem][0]
     with bench_for(problem) as bench:
         error = error_against_torch(problem, bench, Kernel(built, config.launch_options))
-        assert error < 2 * bench.tolerance.overall
+        assert error <= 2 * bench.tolerance.overall
 
 
 def test_a_captured_graph_follows_the_offsets(kernels):

@@ -56,7 +56,8 @@ Dtype = Annotated[
     _option(
         "--dtype",
         "TYPE",
-        "f16, bf16, tf32, f32, f64, e4m3 or e5m2; default: bf16, and f32 for trmm.",
+        "f16, bf16, tf32, f32, f64, e4m3, e5m2, s8, or complex cf32 or cf64; default: bf16, and "
+        "f32 for trmm.",
     ),
 ]
 Layout = Annotated[
@@ -74,6 +75,9 @@ Side = Annotated[str | None, _option("--side", "SIDE", "left (default) or right 
 Fill = Annotated[str | None, _option("--fill", "FILL", "lower (default) or upper (trmm).")]
 Diag = Annotated[str | None, _option("--diag", "DIAG", "nonunit (default) or unit (trmm).")]
 Trans = Annotated[bool, _option("--trans", None, "Transpose the triangle (trmm).")]
+Conj = Annotated[
+    bool, _option("--conj", None, "Conjugate the triangle (trmm); with --trans, BLAS's C.")
+]
 Scales = Annotated[
     str | None,
     _option("--scales", "KIND", "row (default: per token and channel) or tensor (fp8)."),

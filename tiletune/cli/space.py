@@ -32,6 +32,7 @@ def space(
     fill: o.Fill = None,
     diag: o.Diag = None,
     trans: o.Trans = False,
+    conj: o.Conj = False,
     scales: o.Scales = None,
     fast_accum: o.FastAccum = False,
     op_class: o.OpClass = None,
@@ -54,6 +55,7 @@ def space(
         fill=fill,
         diag=diag,
         trans=trans,
+        conj=conj,
         scales=scales,
         fast_accum=fast_accum,
     )

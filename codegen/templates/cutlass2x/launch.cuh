@@ -25,6 +25,15 @@ struct LauncherBase {
     return kernel.resident_blocks ? cudaSuccess : cudaErrorLaunchOutOfResources;
   }
 
+  // An epilogue of our own takes more from the call than alpha and beta.
+  static Scalars scalars(const tiletune_arguments &call) {
+    if constexpr (std::is_constructible_v<Scalars, tiletune_arguments>) {
+      return Scalars(call);
+    } else {
+      return Scalars(Scalar(call.alpha), Scalar(call.beta));
+    }
+  }
+
   static int start(typename Kernel::Params &params, dim3 grid, cudaStream_t stream) {
     void *arguments[] = {&params};
     cudaLaunchKernel(Entry, grid, Kernel::kThreadCount, arguments, kSmemBytes, stream);

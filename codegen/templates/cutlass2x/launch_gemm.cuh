@@ -27,7 +27,7 @@ struct Launcher : LauncherBase<Kernel, Entry> {
         batched ? cutlass::gemm::GemmUniversalMode::kBatched
                 : cutlass::gemm::GemmUniversalMode::kGemm,
         {p.m, p.n, p.k}, batched ? call.batch : call.options[kSplitK],
-        typename Base::Scalars(Scalar(call.alpha), Scalar(call.beta)), p.a, p.b, p.c, p.d,
+        Base::scalars(call), p.a, p.b, p.c, p.d,
         call.stride_a, call.stride_b, call.stride_c, call.stride_d, p.lda, p.ldb, p.ldc, p.ldd);
     return {arguments, kernel.sms, kernel.resident_blocks};
   }

@@ -39,7 +39,6 @@ __global__ void describe_groups(tiletune_arguments call, GroupTables tables) {
 template <class Kernel, void (*Entry)(typename Kernel::Params), bool Transposed, bool RowMajorOutput>
 struct Launcher : LauncherBase<Kernel, Entry> {
   using Base = LauncherBase<Kernel, Entry>;
-  using Scalar = typename Base::Scalar;
   using A = typename Kernel::ElementA;
   using B = typename Kernel::ElementB;
   using C = typename Kernel::ElementC;
@@ -57,8 +56,7 @@ struct Launcher : LauncherBase<Kernel, Entry> {
     // With more blocks than fit at once, the hardware evens out what the round robin does not.
     int blocks = kernel.sms * kernel.resident_blocks * call.options[kGridWaves];
     typename Kernel::Params params(typename Kernel::Arguments(
-        tables.sizes, call.groups, blocks,
-        typename Base::Scalars(Scalar(call.alpha), Scalar(call.beta)),
+        tables.sizes, call.groups, blocks, Base::scalars(call),
         (A **)tables.a, (B **)tables.b, (C **)tables.c, (C **)tables.d,
         tables.lda, tables.ldb, tables.ldc, tables.ldd));
     return Base::start(params, blocks, stream);

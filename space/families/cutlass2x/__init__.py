@@ -40,20 +40,22 @@ class Cutlass2x(Family[Cutlass2xConfig]):
 
     def given(self, problem: Problem) -> dict[str, Value]:
         dtype = DTYPES[problem.dtype]
-        split = problem.dtype == "f32" and self.op_class == "tensorop"
+        split = dtype.real == "f32" and self.op_class == "tensorop"
         return {
             "problem": problem.kind,
             "dtype_a": dtype.storage,
             "dtype_b": dtype.storage,
             "dtype_c": dtype.output,
             "dtype_acc": dtype.accumulator,
-            "math": "3xtf32" if split else "plain",
+            "math": "3xtf32" if split else "fast_accum" if problem.fast_accum else "plain",
             "layout_a": LAYOUT_NAMES[problem.layout[0]],
             "layout_b": LAYOUT_NAMES[problem.layout[1]],
             "layout_c": "row",
             "side": problem.side,
             "fill": problem.fill,
             "diag": problem.diag,
+            "conj": problem.conj,
+            "has_scales": problem.scales is not None,
         }
 
     def axes(self, problem: Problem, target: Target) -> Axes:

@@ -1,7 +1,6 @@
 """The values that a search tries, for each operator class."""
 
 from tiletune.space.dtypes import DTYPES
-from tiletune.space.families.cutlass2x.config import arch_tag
 from tiletune.space.families.cutlass2x.instructions import instructions
 from tiletune.space.family import Axes
 from tiletune.space.problem import Problem
@@ -10,8 +9,19 @@ from tiletune.space.workload import alignments
 
 
 def usual_op_class(problem: Problem, target: Target) -> str:
-    """Tensor cores, except for the types that they did not have before sm80."""
+    """Tensor cores, except for the types and layouts that they lack."""
+    if problem.dtype == "s8" and target.capability < 75:
+        return "simt"
+    if problem.dtype == "s8" and problem.layout != "rc":
+        return "wmma"
     return "simt" if problem.dtype in ("f32", "f64") and target.capability < 80 else "tensorop"
+
+
+def _arch_tag(core: str, dtype: str, target: Target) -> str:
+    """Later GPUs run Sm80's kernels. Only a type with a newer instruction gets a newer tag."""
+    if target.capability < 80:
+        return target.arch
+    return f"sm{max([80, *instructions(core, dtype, target.capability).values()])}"
 
 
 def search_axes(op_class: str, problem: Problem, target: Target) -> Axes:
@@ -19,19 +29,19 @@ def search_axes(op_class: str, problem: Problem, target: Target) -> Axes:
     left, right, output = alignments(problem)
     if problem.kind == "trmm":  # A is masked element by element
         left, right = 1, left if problem.side == "right" else right
-    if dtype.size == 8 or simt:
+    if dtype.size >= 8 or simt:
         left = right = output = 1
     core = op_class if op_class != "tensorop" else "volta" if target.arch == "sm70" else "mma"
-    # Hopper's f64 instruction is left to the wgmma family, and to users' own spaces. With no
-    # instruction at all, the rule that says so needs a row to reject.
-    shapes = [*instructions(core, dtype.storage, min(89, target.capability))] or [(16, 8, 8)]
-    depths = (4, 8, 16) if simt else (16, 32, 64)
-    warps = (8, 16, 32, 64) if simt else (16, 32, 64, 128)
+    # With no instruction at all, the rule that says so needs a row to reject.
+    shapes = [*instructions(core, dtype.storage, target.capability)] or [(16, 8, 8)]
+    least = 4 if simt else 8 if dtype.is_complex else 16
+    depths = tuple(least * times for times in ((2, 4, 8) if dtype.size == 1 else (1, 2, 4)))
+    warps = (8, 16, 32, 64) if simt or dtype.is_complex else (16, 32, 64, 128)
     stages = {"simt": (2, 3, 4, 5), "wmma": (1, 2), "volta": (2,), "mma": (2, 3, 4, 5, 6, 8, 10)}
     gemm, grouped = problem.kind == "gemm", problem.kind == "grouped"
     return {
         "op_class": (op_class,),
-        "arch_tag": (arch_tag(target),),
+        "arch_tag": (_arch_tag(core, dtype.storage, target),),
         "align_a": (left,),
         "align_b": (right,),
         "align_c": (output,),

@@ -10,11 +10,8 @@ from tiletune.space.problem import Size
 from tiletune.space.target import Target
 
 DP4A = (1, 1, 4)  # SIMT's dot product of four bytes
-
-
-def arch_tag(target: Target) -> str:
-    """The ArchTag for a target. Sm80's kernels are the ones that every later GPU runs."""
-    return "sm80" if target.capability >= 80 else target.arch
+# The kinds of arithmetic, and how the name of each one's operator ends.
+MATHS = {"plain": "", "3xtf32": "FastF32", "fast_accum": "FastAccum"}
 
 
 class Operand(NamedTuple):
@@ -62,6 +59,8 @@ class Cutlass2xConfig(Config):
     side: str | None
     fill: str | None
     diag: str | None
+    conj: bool
+    has_scales: bool
 
     op_class: str = axis()
     arch_tag: str = axis()
@@ -249,7 +248,9 @@ class Cutlass2xConfig(Config):
             fragments = sum(op.warp * op.size // lanes for op, lanes in rows) // 2
         elif self.core != "mma":  # these instructions want each element in several threads
             fragments *= 4 if self.core == "volta" else 2
-        elif self.dtype_a in FP8:  # a step's sums are kept apart, and then added
+        elif (
+            self.dtype_a in FP8 and self.math == "plain"
+        ):  # a step's sums are kept apart, and then added
             sums *= 2
         if self.math == "3xtf32":
             sums, fragments = 2 * sums, 2 * fragments
@@ -261,10 +262,10 @@ class Cutlass2xConfig(Config):
     def operator(self) -> str:
         """The tag, in `cutlass::arch`, of the arithmetic."""
         if self.is_complex:
-            return "OpMultiplyAddComplex" + "FastF32" * (self.math == "3xtf32")
+            return "OpMultiplyAddComplex" + MATHS[self.math]
         if self.dtype_a == "s8" and self.op_class == "tensorop":
             return "OpMultiplyAddSaturate"
-        return "OpMultiplyAddFastF32" if self.math == "3xtf32" else "OpMultiplyAdd"
+        return "OpMultiplyAdd" + MATHS[self.math]
 
     @property
     def cpp_types(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ import math
 
 from tiletune.space.config import Value
 from tiletune.space.cost import memory_us, resident_blocks, soft_max, tiling
+from tiletune.space.dtypes import DTYPES
 from tiletune.space.families.cutlass2x.config import Cutlass2xConfig as Config
 from tiletune.space.families.cutlass2x.instructions import instructions
 from tiletune.space.problem import Problem
@@ -41,11 +42,13 @@ def _step_clocks(
     config: Config, problem: Problem, hardware: Hardware, blocks: float, loaded_bytes: float
 ) -> float:
     """One step along k of `blocks` blocks that share a multiprocessor."""
-    rate = hardware.flops_per_clock(problem.dtype)
+    dtype = DTYPES[problem.dtype]
+    rate = hardware.flops_per_clock(dtype.real)
     if config.core == "simt":
-        rate = min(rate, SIMT_FLOPS_PER_CLOCK)
-    elif capability(hardware.arch) >= 90:
-        rate *= 0.5 if problem.dtype == "f64" else HOPPER_MMA_SHARE
+        rate = min(rate, SIMT_FLOPS_PER_CLOCK * config.instruction_k)
+    elif capability(hardware.arch) >= 90:  # where Ampere's f64 instruction has half the rate
+        rate *= config.instruction_m / 16 if dtype.real == "f64" else HOPPER_MMA_SHARE
+    rate /= dtype.parts**2
     # A multiprocessor has four tensor cores, and a warp alone on one leaves it gaps.
     warps = config.warps * blocks
     rate *= min(1, warps / 4) * (1 - 0.4 / max(4, warps))

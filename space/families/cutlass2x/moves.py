@@ -16,7 +16,7 @@ def moves(config: WrittenConfig, target: Target) -> Iterator[Move]:
     yield from _instruction_moves(config, target)
     yield from choices(config, "written_operator", [config.operator], 1)
     yield from choices(config, "math", ["plain"], 3)
-    for key in ("exchange", "stream_k"):
+    for key in ("exchange", "stream_k", "conj", "has_scales"):
         yield from choices(config, key, [False], 1)
     if config.op_class != "tensorop":
         yield from choices(config, "op_class", ["tensorop"], 5)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tiletune.errors import require_choice
 from tiletune.space.elements import ELEMENTS
-from tiletune.space.families.cutlass2x.config import Cutlass2xConfig, TagOnly, WrittenConfig
+from tiletune.space.families.cutlass2x.config import MATHS, Cutlass2xConfig, TagOnly, WrittenConfig
 from tiletune.space.families.cutlass2x.instructions import instructions
 from tiletune.space.keys import Keys
 from tiletune.space.problem import KINDS, Size
@@ -50,6 +50,7 @@ def parse_written(keys: Keys) -> tuple[WrittenConfig, Target]:
     c = ELEMENTS[keys.choice("dtype_c", ELEMENTS, a.output)]
     operator = keys.text("operator", "auto")
     require_choice("operator", operator, OPERATORS)
+    math = next(name for name in reversed(MATHS) if operator.endswith(MATHS[name]))
 
     side = 64 if a.size >= 8 else 128
     tile = keys.shape("tile", (side, side, 8 if simt else max(16, 64 // a.size)))
@@ -62,13 +63,13 @@ def parse_written(keys: Keys) -> tuple[WrittenConfig, Target]:
         "dtype_b": b.name,
         "dtype_c": c.name,
         "dtype_acc": keys.choice("dtype_acc", ELEMENTS, a.accumulators[0]),
-        "math": keys.choice(
-            "math", ["plain", "3xtf32"], "3xtf32" if operator.endswith("FastF32") else "plain"
-        ),
+        "math": keys.choice("math", MATHS, math),
         "layout_a": keys.choice("layout_a", ["row", "col"], "row"),
         "layout_b": keys.choice("layout_b", ["row", "col"], "col"),
         "layout_c": keys.choice("layout_c", ["row", "col"], "row"),
         **keys.triangle(problem),
+        "conj": keys.flag("conj"),
+        "has_scales": keys.flag("has_scales"),
         "op_class": op_class,
         "arch_tag": tag.arch,
         **tile,

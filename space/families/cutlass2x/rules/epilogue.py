@@ -1,6 +1,6 @@
 """How sums pass through shared memory to the output."""
 
-from tiletune.space.elements import ELEMENTS
+from tiletune.space.elements import ELEMENTS, FP8
 from tiletune.space.families.cutlass2x.config import Cutlass2xConfig as Config
 from tiletune.space.families.cutlass2x.thread_maps import store_gap
 from tiletune.space.rules import rule
@@ -30,6 +30,19 @@ def output_vector_exists(config: Config, target: Target) -> str | None:
         if align != 8:
             return f"align_c is {align}; from s32 to {output} it must be 8"
     return None
+
+
+@rule
+def scales_meet_whole_sums(config: Config, target: Target) -> str | None:
+    """Our epilogue scales f32 sums where tensor cores leave them, on their way to CUTLASS's.
+
+    Stream-K's reducing blocks go around it (gemm/kernel/gemm_universal_streamk.h).
+    """
+    if not config.has_scales:
+        return None
+    if config.dtype_a not in FP8 or config.dtype_acc != "f32":
+        return f"scales are for fp8 with f32 sums, not {config.dtype_a} with {config.dtype_acc}"
+    return "stream-K would leave some sums unscaled" if config.stream_k else None
 
 
 @rule

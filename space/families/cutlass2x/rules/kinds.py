@@ -1,6 +1,6 @@
 """Which kernels CUTLASS has: the types, tags, instructions and stages that go together."""
 
-from tiletune.space.elements import ELEMENTS, type_clash
+from tiletune.space.elements import ELEMENTS, FP8, type_clash
 from tiletune.space.families.cutlass2x.config import DP4A, TagOnly
 from tiletune.space.families.cutlass2x.config import Cutlass2xConfig as Config
 from tiletune.space.families.cutlass2x.instructions import NEWEST, instructions
@@ -46,6 +46,10 @@ def types_go_together(config: Config, target: Target) -> str | None:
             f"3xTF32 splits f32 operands for tensorop, not {config.dtype_a} for "
             f"{config.op_class}; use math=plain"
         )
+    if config.math == "fast_accum" and config.dtype_a not in FP8:
+        return f"fast accumulation is for fp8, not {config.dtype_a}; use math=plain"
+    if config.conj and not (config.is_complex and config.problem == "trmm"):
+        return f"conj is for a complex trmm, not for {config.problem} in {config.dtype_a}"
     return None
 
 

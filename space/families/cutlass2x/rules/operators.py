@@ -31,8 +31,6 @@ def operator_is_defined(config: WrittenConfig, target: Target) -> str | None:
     # The default is OpMultiplyAdd, with entries of their own for s8 and for tensor-core cf64.
     if not config.is_complex or (config.dtype_a, config.core) == ("cf64", "mma"):
         allowed.append("default")
-    if config.dtype_a in FP8:
-        allowed.append("OpMultiplyAddFastAccum")
     if (config.dtype_a, config.core) == ("cf64", "mma"):
         allowed.append("OpMultiplyAddGaussianComplex")
     if written not in allowed:

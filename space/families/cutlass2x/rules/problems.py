@@ -1,19 +1,12 @@
 """What a kernel and its launch need of the problem."""
 
+from tiletune.space.families.cutlass2x.config import DP4A
 from tiletune.space.families.cutlass2x.config import Cutlass2xConfig as Config
 from tiletune.space.problem import Problem
 from tiletune.space.rules import problem_rule
 from tiletune.space.workload import alignments
 
 GRID_LIMIT = 65535  # blocks along a grid's y and z
-
-
-@problem_rule
-def needs_no_scales(config: Config, problem: Problem) -> str | None:
-    """LinearCombination has only alpha and beta (epilogue/thread/linear_combination.h)."""
-    if problem.scales:
-        return f"{problem.dtype} problems have scales, which only the wgmma family applies, on sm90"
-    return None
 
 
 @problem_rule
@@ -27,6 +20,8 @@ def rows_are_aligned(config: Config, problem: Problem) -> str | None:
             f"align_a, align_b and align_c are {config.align_a}, {config.align_b} and "
             f"{config.align_c}; the problem's rows allow {a}, {b} and {c}"
         )
+    if config.instruction == DP4A and min(a, b) < 4:  # whatever the alignments say
+        return f"the 1x1x4 instruction loads 4 bytes at a time; the rows allow {a} and {b}"
     return None
 
 
@@ -35,6 +30,8 @@ def keeps_precision(config: Config, problem: Problem) -> str | None:
     """Nothing may be rounded more coarsely than the problem's type implies."""
     if config.rounds_to_f16:
         return "with 2 stages CUTLASS converts f32 to f16 (default_mma.h); use 3 or more"
+    if problem.scales and not problem.fast_accum and not config.multistage:
+        return "with 2 stages fp8 sums stay in the tensor cores (mma_pipelined.h); use 3 or more"
     if config.split_k > 2 and not config.stream_k and config.dtype_c != config.dtype_acc:
         return (
             f"serial split-K would round to {config.dtype_c} {config.split_k} times; "
