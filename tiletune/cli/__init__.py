@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tiletune
-from tiletune.cli import check, doctor, replay, report, results, run, shapes, space
+from tiletune.cli import audit, check, doctor, replay, report, results, run, shapes, space
 from tiletune.errors import TiletuneError
 
 BAD_INPUT = 2
@@ -27,6 +27,7 @@ for command in (
     space.space,
     check.check,
     space.emit,
+    audit.audit,
     results.show,
     report.report,
     results.export,

@@ -1,0 +1,45 @@
+"""Random problems that are awkward for a kernel: no size is a multiple of a tile."""
+
+import random
+from typing import Any
+
+from tiletune.space.dtypes import DTYPES
+from tiletune.space.problem import SCALES, TRIANGLE_CHOICES, Problem
+
+
+def plain_problem(kind: str, dtype: str) -> Problem | None:
+    """The one that any kernel of this kind and type would take, or None if there is none."""
+    if kind == "trmm" and DTYPES[dtype].is_fp8:
+        return None
+    return Problem(kind, 512, 512, 512, dtype=dtype, groups=4 if kind == "grouped" else None)
+
+
+def ragged_problem(kind: str, dtype: str, rng: random.Random) -> Problem:
+    """Mostly large enough for several of the widest tiles, and to go round the longest pipeline."""
+    fp8 = DTYPES[dtype].is_fp8
+    step = rng.choice([16, 16, 16, 8, 4, 2, 1])
+
+    def extent(least: int, most: int) -> int:
+        """An odd multiple of the step, so that the rows allow no wider access."""
+        return (rng.randrange(least, most) // step | 1) * step
+
+    def size() -> tuple[int, int, int]:
+        short = rng.random() < 0.1
+        return extent(260, 420), extent(260, 420), extent(1, 64) if short else extent(500, 1500)
+
+    options: dict[str, Any] = {"dtype": dtype, "alpha": rng.choice([1, -3])}
+    options["layout"] = rng.choice(["rc", "rc", "rr", "cr", "cc"])
+    if kind == "trmm":
+        options |= {key: rng.choice(allowed) for key, allowed in TRIANGLE_CHOICES.items()}
+        options |= {key: rng.random() < 0.5 for key in ("trans", "conj")}
+        return Problem.trmm(*size()[:2], **options)
+    options["beta"] = rng.choice([0, 0, 2])
+    if fp8:
+        options |= {"scales": rng.choice(SCALES), "fast_accum": rng.random() < 0.5}
+    if kind == "gemm":
+        batch = 1 if fp8 else rng.choice([1, 1, 1, 3])
+        return Problem.gemm(*size(), batch=batch, bias=rng.random() < 0.25, **options)
+    if not fp8 and rng.random() < 0.5:
+        return Problem.grouped([size(), (0, step, step), size()], **options)
+    m, n, k = size()
+    return Problem.experts(3 * m, n, k, rng.choice([3, 40]), **options)
