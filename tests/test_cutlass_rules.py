@@ -14,6 +14,7 @@ from tiletune.codegen.toolchain import find_toolchain
 from tiletune.space.checking import check_keys
 from tiletune.space.elements import ELEMENTS
 from tiletune.space.families import FAMILIES, legal_spaces, parse_config
+from tiletune.space.families.cutlass2x.tags import TAGS
 from tiletune.space.ranking import rank
 from tiletune.space.target import TARGETS
 
@@ -49,6 +50,8 @@ def test_every_known_2x_failure_has_a_legal_fix(judged):
 @pytest.mark.parametrize(
     ("words", "rule"),
     [
+        ("arch=sm75 op_class=simt dtype=cf32", "tag_has_the_kernel"),
+        ("arch=sm61 op_class=simt dtype=f32 stages=3", "stages_suit_the_main_loop"),
         ("arch=sm86", "tag_has_the_kernel"),
         ("problem=trmm op_class=simt", "tag_has_the_kernel"),
         ("arch=sm90 dtype=f64 instruction=16x8x8", "instruction_exists"),
@@ -127,7 +130,8 @@ COMMON = {
     **{f"align_{letter}": EXTENTS for letter in "abc"},
 }
 ANY_KEYS = st.fixed_dictionaries(
-    {}, optional={**COMMON, "warp": SHAPES, "instruction": SHAPES}
+    {},
+    optional={**COMMON, "arch": st.sampled_from(list(TAGS)), "warp": SHAPES, "instruction": SHAPES},
 ) | st.fixed_dictionaries({"api": st.just("3x")}, optional={**COMMON, "cluster": SHAPES})
 
 
@@ -153,6 +157,7 @@ def test_any_configuration_gets_an_answer_and_any_fix_is_legal(written):
         (Problem.gemm(512, 512, 512, dtype="s8", layout="rr"), "sm75", None, "WmmaTensorOp"),
         (Problem.experts(512, 256, 256, 8, dtype="e4m3"), "sm89", None, "TensorOp"),
         (Problem.experts(512, 256, 256, 8, dtype="cf32"), "sm86", "simt", "Simt"),
+        (Problem.gemm(512, 512, 512, dtype="cf64"), "sm70", None, "Simt"),
         (Problem.trmm(512, 512, dtype="cf64", trans=True, conj=True), "sm90", None, "TensorOp"),
     ],
 )
@@ -201,6 +206,7 @@ def test_hoppers_f64_instruction_is_searched_only_where_it_exists(dtype):
         [
             "problem=grouped op_class=simt dtype=f64 tile=32x32x16 warp=16x16x16 stages=4",
             "problem=grouped dtype=cf32 tile=32x32x16 warp=16x16x16",
+            "problem=grouped arch=sm50 op_class=simt dtype=cf64 tile=16x32x8 warp=16x32x8",
         ],
     ],
     ids=["gemm", "grouped"],

@@ -14,13 +14,14 @@ def usual_op_class(problem: Problem, target: Target) -> str:
         return "simt"
     if problem.dtype == "s8" and problem.layout != "rc":
         return "wmma"
-    return "simt" if problem.dtype in ("f32", "f64") and target.capability < 80 else "tensorop"
+    wide = DTYPES[problem.dtype].real in ("f32", "f64")
+    return "simt" if wide and target.capability < 80 else "tensorop"
 
 
 def _arch_tag(core: str, dtype: str, target: Target) -> str:
     """Later GPUs run Sm80's kernels. Only a type with a newer instruction gets a newer tag."""
     if target.capability < 80:
-        return target.arch
+        return "sm50" if DTYPES[dtype].is_complex and core == "simt" else target.arch
     return f"sm{max([80, *instructions(core, dtype, target.capability).values()])}"
 
 

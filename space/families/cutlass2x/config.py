@@ -7,7 +7,6 @@ from typing import NamedTuple
 from tiletune.space.config import Config, axis, launch_axis
 from tiletune.space.elements import ELEMENTS, FP8
 from tiletune.space.problem import Size
-from tiletune.space.target import Target
 
 DP4A = (1, 1, 4)  # SIMT's dot product of four bytes
 # The kinds of arithmetic, and how the name of each one's operator ends.
@@ -168,7 +167,9 @@ class Cutlass2xConfig(Config):
     @property
     def multistage(self) -> bool:
         """Whether the main loop copies with cp.async, and not through registers."""
-        return self.problem == "trmm" or self.is_complex or self.stages > 2
+        if self.is_complex and self.arch_tag != "sm50":  # gemm/kernel/default_gemm_complex.h
+            return True
+        return self.problem == "trmm" or self.stages > 2
 
     @property
     def rounds_to_f16(self) -> bool:
@@ -290,8 +291,3 @@ class WrittenConfig(Cutlass2xConfig):
     m: int
     n: int
     k: int
-
-
-@dataclass(frozen=True)
-class TagOnly(Target):
-    """An architecture that is named only as an ArchTag. It limits memory, not instructions."""

@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Iterator
 
-from tiletune.space.families.cutlass2x.config import TagOnly, WrittenConfig
+from tiletune.space.families.cutlass2x.config import WrittenConfig
 from tiletune.space.families.cutlass2x.instructions import instructions
+from tiletune.space.families.cutlass2x.tags import TAGS, TagOnly
 from tiletune.space.fixes import POWERS, Move, choices, numbers, operand_moves, stretch
-from tiletune.space.target import TARGETS, Target
+from tiletune.space.target import Target
 
 
 def moves(config: WrittenConfig, target: Target) -> Iterator[Move]:
@@ -27,6 +28,8 @@ def moves(config: WrittenConfig, target: Target) -> Iterator[Move]:
     first = min(shapes.values(), default=0)
     cost = 8 if isinstance(target, TagOnly) and target.capability < 80 else 1.5
     yield from choices(config, "arch_tag", ["sm89" if first == 89 else "sm80"], cost)
+    if config.is_complex and config.core == "simt":
+        yield from choices(config, "arch_tag", ["sm50"], 2)
 
 
 def _side_moves(config: WrittenConfig, side: str) -> Iterator[Move]:
@@ -57,7 +60,7 @@ def gpu_note(config: WrittenConfig, target: Target) -> str | None:
     """What a legal kernel needs of a GPU beyond what its tag suggests."""
     dtype = "f16" if config.rounds_to_f16 else config.dtype_a
     first = instructions(config.core, dtype)[config.instruction]
-    if first > TARGETS[config.arch_tag].capability and isinstance(target, TagOnly):
+    if first > TAGS[config.arch_tag].capability and isinstance(target, TagOnly):
         return f"it needs a GPU of sm{first} or later; a tag does not limit the instruction"
     if config.rounds_to_f16:
         return "with 2 stages CUTLASS rounds f32 operands to f16; use 3 to keep tf32's range"

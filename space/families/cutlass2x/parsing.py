@@ -5,11 +5,12 @@ from typing import Any
 
 from tiletune.errors import require_choice
 from tiletune.space.elements import ELEMENTS
-from tiletune.space.families.cutlass2x.config import MATHS, Cutlass2xConfig, TagOnly, WrittenConfig
+from tiletune.space.families.cutlass2x.config import MATHS, Cutlass2xConfig, WrittenConfig
 from tiletune.space.families.cutlass2x.instructions import instructions
+from tiletune.space.families.cutlass2x.tags import TagOnly, find_tag
 from tiletune.space.keys import Keys
 from tiletune.space.problem import KINDS, Size
-from tiletune.space.target import Target, find_target
+from tiletune.space.target import Target
 
 OP_CLASSES = ("tensorop", "simt", "wmma")
 OPERATORS = (
@@ -36,8 +37,8 @@ def parse_written(keys: Keys) -> tuple[WrittenConfig, Target]:
     Beside an `arch_tag`, `arch` is the GPU, and limits the instructions too.
     """
     keys.choice("api", ["2x"], "2x")
-    tag = find_target(keys.text("arch_tag", keys.text("arch", "sm80")))
-    target = find_target(keys.text("arch", tag.arch))
+    tag = find_tag(keys.text("arch_tag", keys.text("arch", "sm80")))
+    target = find_tag(keys.text("arch", tag.arch))
     if not ("arch" in keys and "arch_tag" in keys):
         target = TagOnly(**vars(target))
     problem = keys.choice("problem", KINDS, "gemm")

@@ -12,8 +12,8 @@ from tiletune.space.cpp_text import (
 )
 from tiletune.space.elements import ELEMENTS, FP8
 from tiletune.space.families.cutlass2x.parsing import OPERATORS
+from tiletune.space.families.cutlass2x.tags import TAGS
 from tiletune.space.keys import spell_extents
-from tiletune.space.target import TARGETS
 
 MOST_INSTANTIATIONS = 1000
 
@@ -40,7 +40,7 @@ _MEANINGS = {
         "OpClassSimt": "simt",
         "OpClassWmmaTensorOp": "wmma",
     },
-    "arch": {arch.capitalize(): arch for arch in TARGETS},
+    "arch": {arch.capitalize(): arch for arch in TAGS},
     "side": {"kLeft": "left", "kRight": "right"},
     "fill": {"kLower": "lower", "kUpper": "upper"},
     "diag": {"kNonUnit": "nonunit", "kUnit": "unit"},

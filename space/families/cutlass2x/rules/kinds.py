@@ -1,20 +1,21 @@
 """Which kernels CUTLASS has: the types, tags, instructions and stages that go together."""
 
 from tiletune.space.elements import ELEMENTS, FP8, type_clash
-from tiletune.space.families.cutlass2x.config import DP4A, TagOnly
+from tiletune.space.families.cutlass2x.config import DP4A
 from tiletune.space.families.cutlass2x.config import Cutlass2xConfig as Config
 from tiletune.space.families.cutlass2x.instructions import NEWEST, instructions
+from tiletune.space.families.cutlass2x.tags import TagOnly
 from tiletune.space.keys import spell_extents
 from tiletune.space.rules import rule
-from tiletune.space.target import Target
+from tiletune.space.target import Target, capability
 
 
 @rule
 def instruction_exists(config: Config, target: Target) -> str | None:
     """Each operator class multiplies a few types, in a few shapes (arch/mma_sm*.h, wmma_sm*.h)."""
     dtype = "f16" if config.rounds_to_f16 else config.dtype_a
-    capability = NEWEST if isinstance(target, TagOnly) else target.capability
-    shapes = instructions(config.core, dtype, capability)
+    newest = NEWEST if isinstance(target, TagOnly) else target.capability
+    shapes = instructions(config.core, dtype, newest)
     if not shapes:
         later = instructions("mma" if config.core == "volta" else config.core, dtype)
         if not later:
@@ -63,7 +64,7 @@ def tag_has_the_kernel(config: Config, target: Target) -> str | None:
         what, tags = "Trmm", ("sm80", "sm90")
     elif config.is_complex:
         what = f"complex {config.op_class}"
-        tags = ("sm80",) if config.core == "simt" else ("sm80", "sm90")
+        tags = ("sm50", "sm80") if config.core == "simt" else ("sm80", "sm90")
     elif config.op_class == "tensorop":
         what, tags = "tensorop", ("sm70", "sm75", "sm80", "sm89", "sm90")
     else:
@@ -151,7 +152,7 @@ def stages_suit_the_main_loop(config: Config, target: Target) -> str | None:
         return f"{config.dtype_a} {config.op_class} needs {least} stages or more, not {stages}"
     if not config.multistage:
         return None
-    if stages > 2 and config.arch_tag in ("sm70", "sm75"):
+    if stages > 2 and capability(config.arch_tag) < 80:
         return f"{stages} stages need cp.async, which {config.arch_tag} lacks; use 2"
     if target.capability < 80 and not isinstance(target, TagOnly):
         return f"this main loop needs cp.async, which {target.arch} lacks"

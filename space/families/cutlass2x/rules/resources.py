@@ -2,9 +2,9 @@
 
 from tiletune.space import rules
 from tiletune.space.families.cutlass2x.config import Cutlass2xConfig as Config
-from tiletune.space.families.cutlass2x.config import TagOnly
+from tiletune.space.families.cutlass2x.tags import TAGS, TagOnly
 from tiletune.space.rules import rule
-from tiletune.space.target import REGISTERS_PER_SM, TARGETS, Target
+from tiletune.space.target import REGISTERS_PER_SM, Target
 
 
 @rule
@@ -26,6 +26,6 @@ def fits_shared_memory(config: Config, target: Target) -> str | None:
 
     Where a fix changes a tag that stands for the architecture, the limits of both hold.
     """
-    if isinstance(target, TagOnly) and TARGETS[config.arch_tag].smem_bytes < target.smem_bytes:
-        target = TARGETS[config.arch_tag]
+    if isinstance(target, TagOnly) and TAGS[config.arch_tag].smem_bytes < target.smem_bytes:
+        target = TAGS[config.arch_tag]
     return rules.fits_shared_memory.check(config, target)

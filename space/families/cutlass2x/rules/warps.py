@@ -66,7 +66,7 @@ def wide_types_need_two_warps(config: Config, target: Target) -> str | None:
     default_multistage_mma_complex_core_sm80.h.
     """
     doubles = config.dtype_a == "f64" and config.core == "mma"
-    if (doubles or config.is_complex) and config.warps == 1:
+    if (doubles or (config.is_complex and config.multistage)) and config.warps == 1:
         return f"{config.dtype_a} needs 2 warps or more, and the tile has 1; use a smaller warp"
     return None
 
