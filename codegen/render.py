@@ -25,6 +25,11 @@ def render_launcher(template: str) -> str:
     return _template(template).render()
 
 
+def render_text(template: str, **values: object) -> str:
+    """Any packaged template."""
+    return _template(template).render(**values)
+
+
 @cache
 def _template(name: str) -> jinja2.Template:
     """A packaged template, or the one at an absolute path, which may include packaged ones."""

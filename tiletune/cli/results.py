@@ -2,12 +2,18 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tiletune.cli import options as o
-from tiletune.errors import require_choice
+from tiletune.errors import TiletuneError, require_choice
+from tiletune.studies.recovery import catch_up
+
+if TYPE_CHECKING:
+    from tiletune.studies.shipping.tuned import Tuned
+
+_FILE_NAMES = {"header": "tiletune_kernels.cuh", "nanoflow": "nanoflow.json"}
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a run.")]
 Trials = Annotated[bool, typer.Option("--trials", help="Every trial, and not only the winners.")]
@@ -18,31 +24,85 @@ def show(folder: Folder, trials: Trials = False, json: o.Json = False) -> None:
     from tiletune.cli.printing import print_table
     from tiletune.serving.format import find_table, read_table
 
+    catch_up(folder)
     print_table(read_table(find_table(folder, trials)), json)
 
 
 def export(
     folder: Folder,
-    format: Annotated[str, typer.Option(metavar="NAME", help="parquet, csv or json.")],
+    format: Annotated[
+        str, typer.Option(metavar="NAME", help="bundle, header, nanoflow, parquet, csv or json.")
+    ],
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Default: standard output; for parquet, in DIR/export."),
+        typer.Option(
+            metavar="PATH",
+            help="Default: DIR/bundle for a bundle, DIR/export for parquet, else standard output.",
+        ),
     ] = None,
     trials: Trials = False,
+    max_kernels: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Keep only the N kernels that lose least."),
+    ] = None,
 ) -> None:
-    """Write a run's table in another format."""
+    """Hand a run's kernels to an engine, or write its table in another format."""
     from tiletune.codegen.files import replace_file
     from tiletune.serving.format import find_table, read_table
     from tiletune.studies.export import ENCODERS
 
-    require_choice("format", format, ENCODERS)
+    require_choice("format", format, ["bundle", *_FILE_NAMES, *ENCODERS])
+    if trials and format not in ENCODERS:
+        raise TiletuneError(f"--trials is for {', '.join(ENCODERS)}, not {format}; leave it out")
+    if max_kernels and format in ENCODERS:
+        raise TiletuneError(f"--max-kernels is for kernels, not a {format} table; leave it out")
+    catch_up(folder)
     source = find_table(folder, trials)
-    content = ENCODERS[format](read_table(source))
+    if format == "bundle":
+        _export_bundle(source, out or source.parent / "bundle", max_kernels)
+        return
+    if format in ENCODERS:
+        content = ENCODERS[format](read_table(source))
+    else:
+        content = _for_engine(source, format, max_kernels)
     if out is None and format != "parquet":
         sys.stdout.buffer.write(content)
         return
     if out is None or out.is_dir():
-        out = (out or source.parent / "export") / source.with_suffix(f".{format}").name
+        name = _FILE_NAMES.get(format) or source.with_suffix(f".{format}").name
+        out = (out or source.parent / "export") / name
     out.parent.mkdir(parents=True, exist_ok=True)
     replace_file(out, content)
-    print(f"Wrote {out}", file=sys.stderr)
+    _say(f"Wrote {out}")
+
+
+def _export_bundle(source: Path, out: Path, max_kernels: int | None) -> None:
+    from tiletune.studies.shipping.bundle import write_bundle
+
+    _say(f"Wrote {out}: {write_bundle(_chosen(source, max_kernels), out)}")
+
+
+def _for_engine(source: Path, format: str, max_kernels: int | None) -> bytes:
+    from tiletune.studies.shipping.header import cutlass_header
+    from tiletune.studies.shipping.nanoflow import nanoflow_tags
+
+    write = cutlass_header if format == "header" else nanoflow_tags
+    content, left_out = write(_chosen(source, max_kernels))
+    for reason in left_out:
+        _say(f"Left out {reason}")
+    return content
+
+
+def _chosen(source: Path, max_kernels: int | None) -> "Tuned":
+    from tiletune.studies.shipping.budget import describe_loss, within_budget
+    from tiletune.studies.shipping.tuned import read_tuned
+
+    tuned = read_tuned(source)
+    if max_kernels:
+        tuned = within_budget(tuned, max_kernels)
+        _say(describe_loss(tuned.winners))
+    return tuned
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)

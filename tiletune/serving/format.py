@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tiletune.errors import TiletuneError
+from tiletune.space.problem import Problem
 
 FORMAT_VERSION = 1
 VERSION_KEY = "tiletune.format_version"
@@ -15,6 +16,11 @@ JOURNAL_FILE = "study.journal"
 TRIALS_FILE = "trials.parquet"
 BEST_FILE = "best.parquet"
 PREDICTED_FILE = "best.predicted.parquet"
+
+_WINNER_COLUMNS = {
+    *("problem", "m", "n", "k", "dtype", "layout", "arch", "config", "kernel", "kernel_hash"),
+    *("target_hash", "measured", "time_us", "device", "baseline", "baseline_faster"),
+}
 
 
 def require_known_format(version: object, path: Path) -> None:
@@ -50,4 +56,21 @@ def read_table(path: Path) -> pa.Table:
     if version is None:
         raise TiletuneError(f"{path} has no {VERSION_KEY}; give a table that tiletune wrote")
     require_known_format(version.decode(errors="replace"), path)
+    return table
+
+
+def read_winners(path: Path) -> pa.Table:
+    """A `best.parquet` whose every row is a possible problem."""
+    table = read_table(path)
+    if "status" in table.column_names:
+        raise TiletuneError(f"{path} is a table of trials; load the best.parquet beside it")
+    try:
+        if missing := _WINNER_COLUMNS - set(table.column_names):
+            raise TiletuneError(f"it has no column {min(missing)}")
+        for row in table.to_pylist():
+            Problem.from_row(row)
+    except (TiletuneError, TypeError, ValueError, RecursionError) as error:
+        raise TiletuneError(
+            f"{path} is damaged ({error}); `tune replay` on its run's folder rebuilds it"
+        ) from None
     return table

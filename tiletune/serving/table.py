@@ -1,4 +1,6 @@
-"""Looking up the winner for a problem."""
+"""Looking up the winner for a problem, and running it."""
+
+from __future__ import annotations
 
 import math
 import os
@@ -6,24 +8,34 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tiletune.errors import TiletuneError
-from tiletune.serving.format import find_table, read_table
+from tiletune.serving.bundle import check_bundle, is_bundle
+from tiletune.serving.dispatcher import Dispatcher
+from tiletune.serving.format import find_table, read_winners
 from tiletune.space.problem import Problem, apart_from_m
 from tiletune.space.workload import alignments
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 Row = Mapping[str, Any]
 
 
 class Table:
-    """A run's winners. `load` makes one."""
+    """A run's winners. `load` makes one.
 
-    def __init__(self, rows: Iterable[Row]) -> None:
+    The table of a bundle also runs them, on PyTorch's tensors and its current stream. A call that
+    no kernel takes goes to PyTorch's own operator, which computes it or refuses it.
+    """
+
+    def __init__(self, rows: Iterable[Row], dispatcher: Dispatcher | None = None) -> None:
+        self._dispatcher = dispatcher
         self._rows: dict[Hashable, list[tuple[Problem, Row]]] = defaultdict(list)
         for row in rows:
             tuned = Problem.from_row(row)
-            self._rows[_lookup_key(tuned)].append((tuned, MappingProxyType(dict(row))))
+            self._rows[lookup_key(tuned)].append((tuned, MappingProxyType(dict(row))))
 
     def __len__(self) -> int:
         return sum(map(len, self._rows.values()))
@@ -45,35 +57,136 @@ class Table:
                 index,
                 row,
             )
-            for index, (tuned, row) in enumerate(self._rows.get(_lookup_key(problem), ()))
+            for index, (tuned, row) in enumerate(self._rows.get(lookup_key(problem), ()))
             if all(need <= got for need, got in zip(alignments(tuned.row_major), have, strict=True))
         ]
         return min(usable)[-1] if usable else None
+
+    # PyTorch is optional, so each of these imports it; `from ... import` would take much longer.
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """As `torch.nn.functional.linear`."""
+        import tiletune.serving.pytorch.operators as operators
+
+        return operators.call(self._bundle(), "linear", (x, weight, bias))
+
+    def grouped_mm(self, x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+        """As `torch._grouped_mm`: x is [m,k], weights [groups,k,n], and offsets int32 row ends."""
+        import tiletune.serving.pytorch.operators as operators
+
+        return operators.call(self._bundle(), "grouped_mm", (x, weights, offsets))
+
+    def scaled_mm(
+        self,
+        a: Tensor,
+        b: Tensor,
+        scale_a: Tensor,
+        scale_b: Tensor,
+        bias: Tensor | None = None,
+        *,
+        use_fast_accum: bool = False,
+    ) -> Tensor:
+        """As `torch._scaled_mm` with a bf16 output. Scales are single, or [m,1] and [1,n]."""
+        import tiletune.serving.pytorch.operators as operators
+
+        return operators.call(
+            self._bundle(), "scaled_mm", (a, b, scale_a, scale_b, bias), (use_fast_accum,)
+        )
+
+    def scaled_grouped_mm(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        scale_x: Tensor,
+        scale_weights: Tensor,
+        offsets: Tensor,
+        *,
+        use_fast_accum: bool = False,
+    ) -> Tensor:
+        """As `torch._scaled_grouped_mm`. Scales are [m] and [groups,n], or single and [groups]."""
+        import tiletune.serving.pytorch.operators as operators
+
+        tensors = (x, weights, scale_x, scale_weights, offsets)
+        return operators.call(self._bundle(), "scaled_grouped_mm", tensors, (use_fast_accum,))
+
+    def trmm(
+        self,
+        a: Tensor,
+        b: Tensor,
+        *,
+        side: str = "left",
+        fill: str = "lower",
+        diag: str = "nonunit",
+        trans: bool = False,
+        conj: bool = False,
+        alpha: float = 1.0,
+    ) -> Tensor:
+        """`alpha * op(a) @ b` or `alpha * b @ op(a)`, of which only a's triangle is read."""
+        import tiletune.serving.pytorch.operators as operators
+
+        operators.check_trmm(a, b, side, fill, diag)
+        return operators.call(
+            self._bundle(), "trmm", (a, b), (side, fill, diag, trans, conj, float(alpha))
+        )
+
+    def swap(self, model: nn.Module, *, join: bool = True) -> list[str]:
+        """Make a Transformers model's tuned Linear and expert layers call this table.
+
+        Call it when the model is on its device. It returns the names of the layers that changed.
+
+        Args:
+            join: Run q, k and v as one product, and likewise gate and up, where that was tuned.
+        """
+        from tiletune.serving.pytorch.swap import swap
+
+        return swap(self._bundle(), model, join)
+
+    def stats(self) -> dict[str, int]:
+        """The calls so far, by who computed them. A CUDA graph's count when it is captured.
+
+        `tiletune` is the bundle's kernels. The others are PyTorch: `vendor` where cuBLAS was timed
+        faster, `untuned` where the bundle has no kernel, and `unsuitable` for tensors that no
+        kernel could take.
+        """
+        return dict(self._bundle().counts)
+
+    def _bundle(self) -> Dispatcher:
+        if self._dispatcher is None:
+            raise TiletuneError(
+                "this table holds no kernels; run `tune export DIR --format bundle`, and load "
+                "DIR/bundle"
+            )
+        return self._dispatcher
 
 
 def _routing_rank(tuned: Problem, asked: Problem) -> tuple[bool, bool]:
     return not tuned.expert_counts, tuned.expert_counts != asked.expert_counts
 
 
-def _lookup_key(problem: Problem) -> Hashable:
+def lookup_key(problem: Problem) -> Hashable:
+    """What the problems have in common that one kernel can compute."""
     return apart_from_m(problem, alpha=None, beta=problem.beta != 0)
 
 
 def load(path: str | os.PathLike[str], *, allow_predicted: bool = False) -> Table:
-    """Open a `best.parquet`, or the one in a run's folder.
+    """Open a bundle; or, for look-ups alone, a `best.parquet` or a run's folder.
+
+    A bundle is executable code, and loading it runs some: load only one that you trust.
 
     Args:
         allow_predicted: Accept the table of a run without a GPU, whose kernels never ran.
 
     Raises:
-        TiletuneError: The table is missing, damaged, too new, or not measured.
+        TiletuneError: It is missing, damaged, too new, not measured, or for other GPUs than these.
     """
-    file = find_table(Path(path))
-    table = read_table(file)
-    if "baseline" not in table.column_names:
-        raise TiletuneError(f"{file} is a table of trials; load the best.parquet beside it")
-    rows = table.to_pylist()
-    if not allow_predicted and not all(row["measured"] for row in rows):
+    path = Path(path)
+    if is_bundle(path):
+        check_bundle(path)
+        return Table(read_winners(find_table(path)).to_pylist(), Dispatcher(path))
+    file = find_table(path)
+    rows = read_winners(file).to_pylist()
+    # A bundle's own table lacks a time where a smaller set of kernels left the winner out.
+    if not allow_predicted and not all(row["device"] for row in rows):
         raise TiletuneError(
             f"{file} holds the cost model's guesses, which were never run or verified; tune on "
             f"a GPU, or pass allow_predicted=True"

@@ -1,0 +1,151 @@
+// ---- What dispatch.txt says --------------------------------------------------------------------
+
+namespace {
+
+constexpr int kFormatVersion = 1;
+
+// Paths within the bundle. A kernel whose code is inside its library has the image "-".
+struct Build {
+  string library, image;
+};
+
+struct Kernel {
+  string name;
+  std::map<int, Build> builds;  // by compute capability
+  tiletune_kernel opened = {};
+  size_t (*workspace)(const tiletune_kernel *, const tiletune_arguments *) = nullptr;
+  int (*launch)(const tiletune_kernel *, const tiletune_arguments *, void *) = nullptr;
+};
+
+struct Product;
+
+// The kernel for the multiples of `multiple` from `first` to `last`.
+struct Plan : tiletune_plan {
+  int32_t first, last, multiple, options[8];
+  size_t kernel_index;
+  string vendor;
+  const tiletune_bundle *bundle;
+  const Product *product;
+  const Kernel *code;
+
+  bool serves(int32_t m, int32_t n, int32_t k) const;
+};
+
+// A problem at any size. The extents that vary, all together, are 0.
+struct Product {
+  string kind, dtype, layout;
+  uint32_t flags;
+  int32_t m, n, k, count, operand_size, output_size;
+  std::vector<int32_t> sizes;
+  std::vector<Plan> plans;  // the first that serves is the one to use
+
+  bool is(const tiletune_problem &p) const {
+    return (!n || n == p.n) && (!k || k == p.k) && flags == p.flags &&
+           count == std::max(p.count, 1) && p.kind && kind == p.kind && p.dtype &&
+           dtype == p.dtype && p.layout && layout == p.layout && sizes.empty() == !p.sizes &&
+           std::equal(sizes.begin(), sizes.end(), p.sizes);
+  }
+};
+
+bool Plan::serves(int32_t m, int32_t n, int32_t k) const {
+  int32_t size = product->m ? n : m;
+  auto is = [&](int32_t tuned, int32_t given) { return given == (tuned ? tuned : size); };
+  return first <= size && size <= last && size % multiple == 0 && is(product->m, m) &&
+         is(product->n, n) && is(product->k, k);
+}
+
+}  // namespace
+
+struct tiletune_bundle {
+  string folder, timed_on, warning;
+  std::map<string, uint32_t> checksums;
+  std::vector<Kernel> kernels;
+  std::vector<Product> products;
+  int device = -1, capability = 0;
+  void *context = nullptr;
+  std::mutex preparing;
+  std::atomic<bool> prepared = false;
+};
+
+namespace {
+
+uint32_t adler32(const string &bytes) {
+  uint64_t low = 1, high = 0;
+  for (size_t at = 0; at < bytes.size(); low %= 65521, high %= 65521) {
+    for (size_t end = std::min(bytes.size(), at + (1 << 20)); at < end; ++at) {
+      high += low += uint8_t(bytes[at]);
+    }
+  }
+  return high << 16 | low;
+}
+
+int bad_file(const tiletune_bundle &bundle, const string &name, const string &complaint) {
+  return fail(TILETUNE_BAD_BUNDLE,
+              bundle.folder + "/" + name + " " + complaint + "; copy or export the bundle again");
+}
+
+int read_file(const tiletune_bundle &bundle, const string &name, string &bytes) {
+  std::ifstream file(bundle.folder + "/" + name, std::ios::binary);
+  std::ostringstream content;
+  if (!(content << file.rdbuf())) return bad_file(bundle, name, "is missing, empty or unreadable");
+  bytes = content.str();
+  return TILETUNE_OK;
+}
+
+// A build belongs to the last kernel before it, and a plan to the last product.
+bool read_record(tiletune_bundle &bundle, const string &word, std::istream &in) {
+  if (word == "device") return bool(std::getline(in >> std::ws, bundle.timed_on));
+  if (word == "kernel") return bool(in >> bundle.kernels.emplace_back().name);
+  if (string path; word == "file") return in >> path && in >> bundle.checksums[path];
+  if (int capability; word == "build" && !bundle.kernels.empty() && in >> capability) {
+    Build &build = bundle.kernels.back().builds[capability];
+    return bool(in >> build.library >> build.image);
+  }
+  if (word == "product") {
+    Product &p = bundle.products.emplace_back();
+    in >> p.kind >> p.dtype >> p.layout >> p.flags >> p.m >> p.n >> p.k >> p.count;
+    if (!(in >> p.operand_size >> p.output_size)) return false;
+    for (int32_t extent; in >> extent;) p.sizes.push_back(extent);
+    return p.layout.size() == 2 && (p.sizes.empty() || p.sizes.size() == 3 * size_t(p.count));
+  }
+  if (word == "plan" && !bundle.products.empty()) {
+    Plan &p = bundle.products.back().plans.emplace_back();
+    in >> p.first >> p.last >> p.multiple >> p.kernel_index >> p.vendor;
+    for (int32_t &option : p.options) in >> option;
+    return in && p.multiple > 0 && p.kernel_index < bundle.kernels.size();
+  }
+  return false;
+}
+
+int read_dispatch(tiletune_bundle &bundle) {
+  const string name = "dispatch.txt";
+  string text, line, word;
+  CHECK(read_file(bundle, name, text));
+  std::istringstream lines(text);
+  int version = 0;
+  uint32_t checksum = 0;
+  std::getline(lines, line);
+  std::istringstream(line) >> word >> version >> checksum;
+  if (word == "tiletune" && version > kFormatVersion) {
+    return fail(TILETUNE_BAD_BUNDLE,
+                bundle.folder + " has format version " + to_string(version) + ", and this library " +
+                    "reads " + to_string(kFormatVersion) + "; link with the bundle's own library");
+  }
+  bool intact = version > 0 && checksum == adler32(text.substr(line.size()));
+  while (intact && std::getline(lines, line)) {
+    std::istringstream fields(line);
+    intact = fields >> word && read_record(bundle, word, fields);
+  }
+  if (!intact || bundle.kernels.empty()) return bad_file(bundle, name, "is damaged");
+
+  for (Product &product : bundle.products) {
+    for (Plan &plan : product.plans) {
+      plan.bundle = &bundle, plan.product = &product, plan.code = &bundle.kernels[plan.kernel_index];
+      plan.kernel = plan.code->name.c_str();
+      plan.faster_vendor = plan.vendor == "-" ? nullptr : plan.vendor.c_str();
+    }
+  }
+  return TILETUNE_OK;
+}
+
+}  // namespace

@@ -1,0 +1,56 @@
+"""A run's tables with real kernels and hashes, and times that are made up from the cost model."""
+
+import random
+from contextlib import nullcontext
+
+from tiletune.codegen.artifact import Artifact
+from tiletune.codegen.builder import Builder
+from tiletune.codegen.cache import Cache
+from tiletune.codegen.toolchain import find_toolchain
+from tiletune.runner.result import Comparison, Result, Status
+from tiletune.space.families import legal_spaces
+from tiletune.space.ranking import rank
+from tiletune.space.target import TARGETS
+from tiletune.studies import tables
+from tiletune.studies.records import Final, History, KernelRecord, TrialRecord
+
+DEVICE = "a made-up GPU"
+FEW_WGMMA = {
+    **{"tile_n": (8, 64, 128), "tile_m": (64, 128), "stages": (0,), "pingpong": (False,)},
+    **{"cluster_m": (1,), "cluster_n": (1,), "split_k": (1,), "width_step": (0,)},
+}
+FEW_CUTLASS = {"tile_m": (32, 128), "tile_n": (64, 128), "tile_k": (32,), "stages": (3,)}
+
+
+def made_up_run(
+    folder, problems, arch, narrowed, *, trials=4, timed_on=None, baselines=None, hashed=False
+):
+    """`baselines` names, for a problem, the routine that beats its winner. Hashes need nvcc."""
+    target = TARGETS[arch]
+    timed_on = timed_on or target.capability
+    environment = {"arch": arch, "device": DEVICE, "capability": str(timed_on)}
+    histories = []
+    with Builder(find_toolchain(timed_on), Cache()) if hashed else nullcontext() as builder:
+        for problem in problems:
+            history = History(problem, environment, roofline_us=1.0)
+            ranked = rank(legal_spaces(problem, target, narrowed=narrowed), target.typical)
+            for number, candidate in enumerate(ranked[:trials]):
+                config = candidate.config
+                digest = builder.kernel_hash(config, timed_on) if builder else "0" * 32
+                built = Artifact(config.kernel_name, digest, "nowhere.so", 128, 0, 1.0)
+                time_us = candidate.predicted_us * random.Random(config.label).uniform(1, 1.05)
+                history.screened.append(
+                    TrialRecord(number, KernelRecord.of(config, built), _took(time_us))
+                )
+            winner, faster = history.winner, (baselines or {}).get(problem)
+            rival = _took(winner.result.time_us * (0.9 if faster else 1.1))
+            comparison = Comparison((winner.result,), faster or "cublasGemmEx", rival)
+            history.finals.append(Final(len(history.screened), (winner.number,), comparison))
+            histories.append(history)
+    folder.mkdir(parents=True, exist_ok=True)
+    tables.write_tables(histories, folder)
+    return folder
+
+
+def _took(time_us):
+    return Result(Status.OK, samples_us=(time_us,) * 3, error=1e-3)

@@ -1,0 +1,58 @@
+"""A bundle's files, and the checks that come before any of its code runs."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+
+from tiletune.errors import TiletuneError
+from tiletune.serving.format import BEST_FILE, require_known_format
+
+MANIFEST_FILE = "bundle.json"
+DISPATCH_FILE = "dispatch.txt"
+LIBRARY_FILE = "lib/libtiletune.so"
+
+_LARGEST_MANIFEST_BYTES = 1 << 24
+_INNER_PATH = re.compile(r"([A-Za-z0-9_]+/)*[A-Za-z0-9_]+\.[a-z]+")
+
+
+def is_bundle(path: Path) -> bool:
+    """Whether it is one, or what is left of one."""
+    return any((path / name).exists() for name in (MANIFEST_FILE, DISPATCH_FILE))
+
+
+def check_bundle(folder: Path) -> None:
+    """Refuse a bundle that is too new, or in which any file differs from its checksum."""
+    for name, expected in _checksums(folder).items():
+        if not (folder / name).is_file():
+            raise _damaged(folder, f"{name} is missing")
+        try:
+            with (folder / name).open("rb") as file:
+                found = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise _damaged(folder, f"{name} cannot be read ({error.strerror})") from None
+        if found != expected:
+            raise _damaged(folder, f"{name} does not have its checksum")
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    try:
+        with (folder / MANIFEST_FILE).open("rb") as file:
+            manifest = json.loads(file.read(_LARGEST_MANIFEST_BYTES))
+        require_known_format(manifest["format_version"], folder)
+        checksums = dict(manifest["sha256"].items())
+    except OSError as error:
+        raise _damaged(folder, f"{MANIFEST_FILE} cannot be read ({error.strerror})") from None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise _damaged(folder, f"{MANIFEST_FILE} is not a bundle's manifest") from None
+    for name in checksums:
+        if not _INNER_PATH.fullmatch(name):
+            raise _damaged(folder, f"{MANIFEST_FILE} lists {name!r}, which is no file of a bundle")
+    for name in (BEST_FILE, DISPATCH_FILE, LIBRARY_FILE):
+        if name not in checksums:
+            raise _damaged(folder, f"{MANIFEST_FILE} does not list {name}")
+    return checksums
+
+
+def _damaged(folder: Path, fault: str) -> TiletuneError:
+    return TiletuneError(f"the bundle {folder} is damaged: {fault}; copy or export it again")

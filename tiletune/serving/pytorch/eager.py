@@ -1,0 +1,148 @@
+"""Running an operator now. This is the host's cost of every call, so it is kept short."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tiletune.runner.launch import Arguments, Product
+from tiletune.serving.dispatcher import Dispatcher
+from tiletune.serving.library import MISALIGNED, Plan
+from tiletune.serving.pytorch.reading import FP8, Reading, allows_tf32
+
+MOST_CALLS = 1 << 16  # forms of call that are remembered
+_REPACK = "repack"
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """A function of two matrices, then some vectors, then some options.
+
+    Attributes:
+        vectors: The fields of `Arguments` for the vectors.
+    """
+
+    read: Callable[..., Iterable[Reading]]
+    stock: Callable[..., Tensor]
+    vectors: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    """All of a launch but its addresses.
+
+    Attributes:
+        exchanged: Whether the second matrix is the kernel's left factor.
+        vectors: Each one's place among the tensors, and its field.
+        allocate: Makes the output.
+    """
+
+    plan: int
+    device: int
+    arguments: bytes
+    exchanged: bool
+    vectors: tuple[tuple[int, str], ...]
+    allocate: Callable[[], Tensor]
+    workspace_bytes: int
+
+
+def run(
+    dispatcher: Dispatcher,
+    operator: Operator,
+    tensors: Sequence[Any],
+    options: tuple[Any, ...],
+    may_repack: bool = True,
+) -> Tensor:
+    """With a kernel of the bundle if one takes the call, and otherwise with PyTorch's operator."""
+    first, second = tensors[0], tensors[1]
+    if first.dtype.is_complex:  # a conjugate view has the memory of its original
+        first, second, *_ = tensors = [t if t is None else t.resolve_conj() for t in tensors]
+    form: tuple[object, ...] = (operator, options, first.dtype is torch.float32 and allows_tf32())
+    for tensor in tensors:
+        if tensor is not None:
+            form += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    call: _Call | str | None = dispatcher.calls.get(form)
+    if call is None:
+        if len(dispatcher.calls) >= MOST_CALLS:
+            dispatcher.calls.clear()
+        call = dispatcher.calls[form] = _decide(dispatcher, operator, tensors, options)
+
+    if isinstance(call, _Call):
+        output: Tensor = call.allocate()
+        arguments = Arguments.from_buffer_copy(call.arguments)
+        product = arguments.product
+        if call.exchanged:
+            first, second = second, first
+        product.a, product.b, product.d = first.data_ptr(), second.data_ptr(), output.data_ptr()
+        for place, field in call.vectors:
+            setattr(arguments, field, tensors[place].data_ptr())
+        if call.workspace_bytes:  # PyTorch's allocator keeps streams and graphs apart
+            workspace = output.new_empty(call.workspace_bytes, dtype=torch.uint8)
+            arguments.workspace = workspace.data_ptr()
+        stream = torch._C._cuda_getCurrentRawStream(call.device)
+        if not (status := dispatcher.library.launch(call.plan, arguments, stream)):
+            dispatcher.counts["tiletune"] += 1
+            return output
+        if status != MISALIGNED:
+            dispatcher.library.check(status)
+        call = _REPACK
+
+    if call == _REPACK and may_repack:  # all but the second matrix, the weights, are cheap to copy
+        packed = [t if place == 1 else _packed(t) for place, t in enumerate(tensors)]
+        return run(dispatcher, operator, packed, options, may_repack=False)
+    output = operator.stock(*tensors, *options)
+    dispatcher.counts["unsuitable" if call == _REPACK else call] += 1
+    return output
+
+
+def _packed(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _decide(
+    dispatcher: Dispatcher, operator: Operator, tensors: Sequence[Any], options: tuple[Any, ...]
+) -> _Call | str:
+    """The launch, or else the reason for none."""
+    device = tensors[0].device
+    if device.type != "cuda" or any(t is not None and t.device != device for t in tensors):
+        return "unsuitable"
+
+    def find(readings: Iterable[Reading]) -> tuple[Reading, Plan] | None:
+        plans = ((each, dispatcher.library.plan(each.problem, device.index)) for each in readings)
+        return next(((reading, plan) for reading, plan in plans if plan), None)
+
+    if (found := find(operator.read(*tensors, *options))) is None:
+        packed = [
+            t if t is None or place == 1 else torch.empty(t.shape, dtype=t.dtype, device="meta")
+            for place, t in enumerate(tensors)
+        ]
+        readings = list(operator.read(*packed, *options))
+        return _REPACK if find(readings) else "untuned" if readings else "unsuitable"
+    reading, plan = found
+    if plan.faster_vendor and plan.faster_vendor == reading.same_routine:
+        return "vendor"
+
+    problem = reading.problem.row_major
+    transposed = len(reading.problem.layout) == 3
+    exchanged = problem.side == "right"  # only a TRMM's output is ever transposed
+    lda, ldb = reading.lds[::-1] if exchanged else reading.lds
+    product = Product(
+        problem.m, problem.n, problem.k, lda=lda, ldb=ldb, ldc=problem.n, ldd=problem.n
+    )
+    arguments = Arguments(product, stride_b=reading.expert_stride, alpha=problem.alpha)
+    dtype = torch.bfloat16 if tensors[0].dtype in FP8 else tensors[0].dtype
+    nothing = torch.empty(0, dtype=dtype, device=device)  # the quickest way to name both
+    return _Call(
+        plan.address,
+        device.index,
+        bytes(arguments),
+        exchanged,
+        tuple(each for each in enumerate(operator.vectors, 2) if tensors[each[0]] is not None),
+        partial(nothing.new_empty_strided, reading.shape, (1, problem.n))
+        if transposed
+        else partial(nothing.new_empty, *reading.shape),
+        dispatcher.library.workspace_bytes(plan, arguments),
+    )

@@ -1,0 +1,168 @@
+"""The problem that an operator's tensors pose, read from their shapes, strides and types.
+
+Each function takes its operator's arguments, and gives the readings of them in order of
+preference. There is none if no kernel could take the tensors as they lie.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tiletune.space.problem import MAX_EXTENT, Problem
+
+DTYPES = {
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.complex64: "cf32",
+    torch.complex128: "cf64",
+}
+FP8 = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+
+
+class Reading(NamedTuple):
+    """A problem, and how it lies in memory.
+
+    Attributes:
+        lds: The leading dimensions of the operator's first and second tensor.
+        shape: Of the output.
+        same_routine: The baseline that PyTorch's own operator calls for this problem, if any.
+    """
+
+    problem: Problem
+    lds: tuple[int, int]
+    shape: tuple[int, ...]
+    expert_stride: int = 0
+    same_routine: str | None = None
+
+
+def allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[Reading]:
+    if x.dim() < 1 or weight.dim() != 2 or not _is_vector(bias, weight.shape[:1], x.dtype):
+        return
+    try:
+        rows = x.view(math.prod(x.shape[:-1]), x.shape[-1])
+    except RuntimeError:  # its leading dimensions do not merge
+        return
+    shape = (*x.shape[:-1], weight.shape[0])
+    routine = "cublasGemmEx" if bias is None else "cublasLtMatmul"
+    for reading in _products("gemm", rows, weight.t(), DTYPES, bias=bias is not None):
+        # PyTorch computes f32 and tf32 by one call, whose precision is a global setting.
+        same = reading.problem.dtype != "f32" or not allows_tf32()
+        yield reading._replace(shape=shape, same_routine=routine if same else None)
+
+
+def grouped_mm(x: Tensor, weights: Tensor, offsets: Tensor) -> Iterator[Reading]:
+    return _experts(x, weights, offsets, DTYPES)
+
+
+def scaled_mm(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, fast: bool
+) -> Iterator[Reading]:
+    if a.dim() != 2 or b.dim() != 2 or not _is_vector(bias, b.shape[1:], torch.bfloat16):
+        return
+    fitting = {
+        "tensor": scale_a.numel() == scale_b.numel() == 1,
+        "row": (scale_a.shape, scale_b.shape) == ((a.shape[0], 1), (1, b.shape[1])),
+    }
+    for options in _scalings(fitting, scale_a, scale_b, fast):
+        same = options["scales"] == "tensor" and options["fast_accum"] == fast
+        for reading in _products("gemm", a, b, FP8, bias=bias is not None, **options):
+            yield reading._replace(same_routine="cublasLtMatmul" if same else None)
+
+
+def scaled_grouped_mm(
+    x: Tensor, weights: Tensor, scale_x: Tensor, scale_w: Tensor, offsets: Tensor, fast: bool
+) -> Iterator[Reading]:
+    fitting = {
+        "tensor": scale_x.numel() == 1 and scale_w.shape == weights.shape[:1],
+        "row": (scale_x.shape, scale_w.shape) == (x.shape[:1], weights.shape[::2]),
+    }
+    for options in _scalings(fitting, scale_x, scale_w, fast):
+        yield from _experts(x, weights, offsets, FP8, **options)
+
+
+def trmm(
+    a: Tensor, b: Tensor, side: str, fill: str, diag: str, trans: bool, conj: bool, alpha: float
+) -> Iterator[Reading]:
+    """The output may lie either way; first the way that B does."""
+    if not all(0 < extent <= MAX_EXTENT for extent in b.shape):
+        return
+    options: dict[str, Any] = {
+        "side": side,
+        "fill": fill,
+        "diag": diag,
+        "trans": trans,
+        "conj": conj,
+    }
+    for dtype in _dtypes(a, b, DTYPES):
+        for first, lda in _layouts(a):
+            for second, ldb in _layouts(b):
+                for output in (second, "c" if second == "r" else "r"):
+                    layout = first + second + output
+                    problem = Problem.trmm(
+                        *b.shape, dtype=dtype, layout=layout, alpha=alpha, **options
+                    )
+                    yield Reading(problem, (lda, ldb), tuple(b.shape))
+
+
+def _experts(
+    x: Tensor, weights: Tensor, offsets: Tensor, dtypes: dict[torch.dtype, str], **options: Any
+) -> Iterator[Reading]:
+    if x.dim() != 2 or weights.dim() != 3 or not (len(weights) and weights.stride(0)):
+        return
+    if _is_vector(offsets, weights.shape[:1], torch.int32):
+        stride = weights.stride(0) if len(weights) > 1 else weights.numel()
+        for reading in _products("grouped", x, weights[0], dtypes, groups=len(weights), **options):
+            yield reading._replace(expert_stride=stride)
+
+
+def _products(
+    kind: str, a: Tensor, b: Tensor, dtypes: dict[torch.dtype, str], **options: Any
+) -> Iterator[Reading]:
+    (m, k), n = a.shape, b.shape[1]
+    if b.shape[0] != k or not all(0 < extent <= MAX_EXTENT for extent in (m, n, k)):
+        return
+    for dtype in _dtypes(a, b, dtypes):
+        for first, lda in _layouts(a):
+            for second, ldb in _layouts(b):
+                problem = Problem(kind, m, n, k, dtype=dtype, layout=first + second, **options)
+                yield Reading(problem, (lda, ldb), (m, n))
+
+
+def _dtypes(a: Tensor, b: Tensor, known: dict[torch.dtype, str]) -> list[str]:
+    if a.dtype != b.dtype or a.dtype not in known:
+        return []
+    return ["tf32", "f32"] if a.dtype == torch.float32 and allows_tf32() else [known[a.dtype]]
+
+
+def _layouts(matrix: Tensor) -> Iterator[tuple[str, int]]:
+    """Each letter that describes it, with the leading dimension. An extent of 1 has any stride."""
+    for letter, outer, inner in (("r", 0, 1), ("c", 1, 0)):
+        width = matrix.shape[inner]
+        ld = matrix.stride(outer) if matrix.shape[outer] > 1 else width
+        if (width == 1 or matrix.stride(inner) == 1) and ld >= width:
+            yield letter, ld
+
+
+def _is_vector(vector: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    if vector is None:
+        return True
+    return bool(vector.shape == shape and vector.dtype == dtype and vector.is_contiguous())
+
+
+def _scalings(
+    fitting: dict[str, bool], first: Tensor, second: Tensor, fast: bool
+) -> Iterator[dict[str, Any]]:
+    """A caller who allows fast accumulation may get the accurate kind, but never the reverse."""
+    if all(scale.dtype == torch.float32 and scale.is_contiguous() for scale in (first, second)):
+        for scales in filter(fitting.get, fitting):
+            for fast_accum in (True, False) if fast else (False,):
+                yield {"scales": scales, "fast_accum": fast_accum}
