@@ -5,14 +5,15 @@ import secrets
 from pathlib import Path
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """Give `path` this content, or leave it as it was."""
+def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
+    """Give `path` this content, or leave it as it was; if `durable`, even across a power cut."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         with draft.open("wb") as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

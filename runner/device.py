@@ -25,6 +25,11 @@ class Device:
         return self.hardware.name
 
     @property
+    def kind(self) -> tuple[object, ...]:
+        """Times compare only between GPUs of one kind."""
+        return self.hardware, self.capability, self.driver_version
+
+    @property
     def driver(self) -> str:
         return f"{self.driver_version // 1000}.{self.driver_version % 1000 // 10}"
 

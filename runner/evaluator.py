@@ -1,11 +1,14 @@
 """Turning configurations into results."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 from tiletune.codegen.artifact import Artifact
-from tiletune.codegen.builder import Builder, Built
-from tiletune.runner.client import Launchable, Worker
+from tiletune.codegen.builder import BuildCounts, Built
+from tiletune.codegen.toolchain import Toolchain
+from tiletune.runner.client import Launchable
+from tiletune.runner.device import Device
 from tiletune.runner.result import Comparison, Result, Standing, Status
 from tiletune.space.config import Config
 from tiletune.space.problem import Problem
@@ -26,10 +29,36 @@ class Evaluator(Protocol):
         """Time configurations that passed `evaluate` in turns with the baseline."""
 
 
-class LiveEvaluator:
-    """Builds for the GPU that is here, and runs on it."""
+class Builds(Protocol):
+    """A `Builder`, here or on a cluster."""
 
-    def __init__(self, builder: Builder, worker: Worker) -> None:
+    toolchain: Toolchain
+
+    def submit(self, configs: Iterable[Config], capability: int) -> list[Future[Built]]: ...
+
+    def kernel_hash(self, config: Config, capability: int) -> str: ...
+
+    def counts(self) -> BuildCounts: ...
+
+
+class Trials(Protocol):
+    """A `Worker`, here or on a cluster."""
+
+    device: Device
+
+    def start(self) -> object: ...
+
+    def trial(
+        self, problem: Problem, kernel: Launchable, standing: Standing[Launchable] | None
+    ) -> Result: ...
+
+    def compare(self, problem: Problem, kernels: Sequence[Launchable]) -> Comparison: ...
+
+
+class LiveEvaluator:
+    """Builds for one GPU, and runs on it."""
+
+    def __init__(self, builder: Builds, worker: Trials) -> None:
         self._builder, self._worker = builder, worker
 
     def prepare(self, configs: Sequence[Config]) -> None:

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from tiletune.runner.evaluator import Builds
 from tiletune.space.enumeration import Space
+from tiletune.space.families import config_from_key
+from tiletune.studies.records import History
 
 MOST_SHOWN = 6
 
@@ -21,8 +24,24 @@ def describe_spaces(spaces: Sequence[Space]) -> dict[str, str]:
     return described
 
 
+def changed_kernel(histories: Sequence[History], builder: Builds, capability: int) -> str:
+    """Finds what no version number shows: an edited header, or a user's own template."""
+    samples = {
+        (history.problem.kind, history.problem.dtype, trial.kernel.family): trial.kernel
+        for history in histories
+        for trial in history.screened
+    }
+    for kernel in samples.values():
+        if builder.kernel_hash(config_from_key(kernel.config), capability) != kernel.kernel_hash:
+            return f"the template, headers or compiler of {kernel.family} changed"
+    return ""
+
+
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> str:
-    """Each value that changed, in words; nothing if none did. What one side lacks follows."""
+    """Each value that changed, in words; nothing if none did.
+
+    A key that is new is named only if nothing else changed, since it follows from what did.
+    """
     changed = [key for key in new if old.get(key) != new[key]]
     if both := [key for key in changed if key in old]:
         changed = both

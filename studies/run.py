@@ -3,10 +3,11 @@
 import math
 import os
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import pandas as pd
 import pyarrow as pa
@@ -14,24 +15,29 @@ import pyarrow as pa
 from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.builder import Builder
 from tiletune.codegen.cache import Cache
-from tiletune.codegen.toolchain import find_toolchain
 from tiletune.errors import TiletuneError
-from tiletune.runner.client import Worker
-from tiletune.runner.evaluator import LiveEvaluator
+from tiletune.runner.evaluator import Builds, LiveEvaluator
 from tiletune.serving.format import PREDICTED_FILE
-from tiletune.space.families import config_from_key, legal_spaces
+from tiletune.space.enumeration import Space
+from tiletune.space.families import config_from_key, find_family, legal_spaces
 from tiletune.space.family import Axes
 from tiletune.space.problem import Problem
 from tiletune.space.ranking import rank
+from tiletune.space.target import Target
 from tiletune.space.user_space import UserSpace
-from tiletune.studies import tables
-from tiletune.studies.changes import describe_spaces
-from tiletune.studies.machine import Machine, find_machine
+from tiletune.studies import notes, tables
+from tiletune.studies.changes import changed_kernel, describe_spaces
+from tiletune.studies.machine import Machine
 from tiletune.studies.predict import predict_winners
 from tiletune.studies.progress import Progress
+from tiletune.studies.saved import Log
 from tiletune.studies.search import run_searches
+from tiletune.studies.site import ClusterSite, Site, require_extra
 from tiletune.studies.store import Store, Study, lock_folder
 from tiletune.studies.strategy import Strategy
+
+Preface = Callable[[Mapping[Problem, TiletuneError]], Sequence[str]]
+"""Is told which problems cannot be tuned here. It raises, or gives the run's opening lines."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,9 @@ class Request:
     strategy: Strategy = field(default_factory=Strategy)
     time_s: float | None = None
     require_gpu: bool = False
+    device: str | None = None
+    scheduler: str | None = None
+    storage: str | None = field(default=None, repr=False)  # it may hold a password
 
     def __post_init__(self) -> None:
         if not self.problems or not all(isinstance(p, Problem) for p in self.problems):
@@ -94,6 +103,9 @@ def tune(
     seed: int = 0,
     warm_start: str | os.PathLike[str] | None = None,
     require_gpu: bool = False,
+    device: str | None = None,
+    scheduler: str | None = None,
+    storage: str | None = None,
 ) -> TuneResult:
     """Find the fastest correct kernel for each problem. The same call again resumes.
 
@@ -106,6 +118,9 @@ def tune(
         sampler: `model` is ours; the others are `tpe`, `random` and `grid`.
         warm_start: The folder of an earlier run, whose times the search learns from.
         require_gpu: Raise without a GPU, where the default is to rank by the cost model.
+        device: Among GPUs of several models, use those with this in their name.
+        scheduler: The address of a Dask scheduler, whose workers then build and time.
+        storage: A `postgresql://` URL, where the study is kept as well as in `out`.
 
     Raises:
         TiletuneError: The input is bad, or something that the run needs is missing.
@@ -118,96 +133,121 @@ def tune(
         strategy=Strategy(trials, sampler, seed, (Path(warm_start),) if warm_start else ()),
         time_s=time_s,
         require_gpu=require_gpu,
+        device=device,
+        scheduler=scheduler,
+        storage=storage,
     )
     outcome = run(request, Progress())
     frames = outcome.best.to_pandas(), outcome.trials.to_pandas()
     return TuneResult(*frames, outcome.out, outcome.measured)
 
 
-def run(request: Request, progress: Progress, preface: Sequence[str] = ()) -> Outcome:
-    """Check everything that can be refused, and only then touch the folder or the compiler."""
-    machine = find_machine(request.arch, request.require_gpu)
-    problems = list(dict.fromkeys(request.problems))
-    spaces = {}
-    for problem in problems:
-        machine.require_memory(problem)
-        spaces[problem] = legal_spaces(
-            problem, machine.target, request.families, request.narrowed, request.user
-        )
-    toolchain = machine.toolchain()
-    environment = machine.environment(toolchain)
-    kinds = "-".join(sorted({problem.kind for problem in problems}))
-    out = request.out or Path("tune-out", f"{kinds}-{machine.target.arch}")
-    for line in (_setting(machine), *preface):
-        progress.note(line)
-    if request.time_s is not None:
-        progress.deadline = time.monotonic() + request.time_s
+def refuse_any(refused: Mapping[Problem, TiletuneError]) -> Sequence[str]:
+    for error in refused.values():
+        raise error
+    return ()
 
+
+def run(request: Request, progress: Progress, preface: Preface = refuse_any) -> Outcome:
+    """Check everything that can be refused, and only then touch the folder or the compiler."""
     with ExitStack() as stack:
-        builder = stack.enter_context(Builder(toolchain, Cache()))
+        site = Site(stack, progress.note)
+        if request.scheduler is not None:
+            site = ClusterSite(stack, progress.note, request.scheduler)
+        machine = site.machine(request.arch, request.require_gpu, request.device)
+        spaces, refused = _spaces(request, machine)
+        lines = preface(refused)
+        cache = Cache()
+        builder = site.builder(cache, *machine.builds_for)
+        environment = machine.environment(builder.toolchain)
+        database = _database(request.storage, environment, progress, stack)
+        kinds = "-".join(sorted({problem.kind for problem in spaces}))
+        out = request.out or Path("tune-out", f"{kinds}-{machine.target.arch}")
+        for line in (*notes.setting(machine, cache), *lines):
+            progress.note(line)
+        if request.time_s is not None:
+            progress.deadline = time.monotonic() + request.time_s
         progress.builds = builder.counts
+
         if machine.device is None:
             stack.callback(lock_folder(out).release)
-            ranked = {problem: rank(spaces[problem], machine.hardware) for problem in problems}
-            winners = predict_winners(ranked, builder, machine.target.capability)
+            ranked = {problem: rank(legal, machine.hardware) for problem, legal in spaces.items()}
+            winners = predict_winners(ranked, cast(Builder, builder), machine.target.capability)
             best = tables.predicted_table(winners, environment)
             tables.write_table(best, out / PREDICTED_FILE)
             return Outcome(best, tables.trials_table([]), out, measured=False)
 
         store = stack.enter_context(Store(out))
         store.require_environment(environment)
-        described = {problem: describe_spaces(spaces[problem]) for problem in problems}
-        for problem in problems:
-            store.require_space(problem, described[problem])
-        worker = stack.enter_context(Worker(machine.device, progress.note))
-        evaluator = LiveEvaluator(builder, worker)
-        searches = request.strategy.searches(
-            spaces,
-            machine.hardware,
-            lambda problem: store.study(
-                problem, environment, machine.hardware.roofline_us(problem), described[problem]
-            ),
-        )
-        run_searches(searches, [evaluator], progress)
-        _build_for_target([search.study for search in searches], machine, builder, progress)
-        histories = [search.study.history for search in searches]
+        if database is not None:
+            store.mirror(database)
+        described = {problem: describe_spaces(legal) for problem, legal in spaces.items()}
+        for problem, space in described.items():
+            store.require_space(problem, space)
+        histories = [history for history in store.histories if history.problem in spaces]
+        if changes := changed_kernel(histories, builder, machine.device.capability):
+            raise store.refusal("the study", changes)
+
+        def open_study(problem: Problem) -> Study:
+            roofline_us = machine.hardware.roofline_us(problem)
+            return store.study(problem, environment, roofline_us, described[problem])
+
+        searches = request.strategy.searches(spaces, machine.hardware, open_study)
+        evaluators = [LiveEvaluator(builder, worker) for worker in site.workers(machine, cache)]
+        run_searches(searches, evaluators, progress)
+        studies = [search.study for search in searches]
+        try:
+            if machine.target.capability not in builder.toolchain.nvcc.capabilities:
+                builder = site.builder(cache, machine.target.capability, None)
+        except TiletuneError as error:
+            progress.note(f"The winners were not built for {machine.target.arch}: {error}")
+        else:
+            _build_for_target(studies, machine.target, builder, progress)
+        histories = [study.history for study in studies]
+        for line in notes.disturbances(histories):
+            progress.note(line)
         return Outcome(tables.best_table(histories), tables.trials_table(histories), out, True)
 
 
-def _setting(machine: Machine) -> str:
-    arch, device = machine.target.arch, machine.device
-    if device is None:
-        return (
-            f"No usable GPU: {machine.absence}. Nothing will be measured: {arch} kernels are "
-            f"ranked by the cost model, and the best few are only compiled."
-        )
-    if device.capability == machine.target.capability:
-        return f"Tuning {arch} kernels on {device.name}."
-    return (
-        f"Tuning {arch} kernels on {device.name} (sm{device.capability}): the times are this "
-        f"GPU's, and an {arch} GPU may prefer other kernels."
-    )
+def _spaces(
+    request: Request, machine: Machine
+) -> tuple[dict[Problem, list[Space]], dict[Problem, TiletuneError]]:
+    """What there is to search for each problem, or why there is nothing."""
+    spaces, refused = {}, {}
+    for name in request.families:
+        find_family(name)
+    for problem in dict.fromkeys(request.problems):
+        try:
+            machine.require_memory(problem)
+            spaces[problem] = legal_spaces(
+                problem, machine.target, request.families, request.narrowed, request.user
+            )
+        except TiletuneError as error:
+            refused[problem] = error
+    return spaces, refused
+
+
+def _database(
+    url: str | None, environment: dict[str, str], progress: Progress, stack: ExitStack
+) -> Log | None:
+    if url is None:
+        return None
+    require_extra("psycopg", "postgres", "--storage")
+    from tiletune.studies.database import Database
+
+    return stack.enter_context(closing(Database(url, environment, progress.note)))
 
 
 def _build_for_target(
-    studies: Sequence[Study], machine: Machine, builder: Builder, progress: Progress
+    studies: Sequence[Study], target: Target, builder: Builds, progress: Progress
 ) -> None:
     """Winners timed on a newer GPU are built once more, so that they run on the target."""
-    arch, capability = machine.target.arch, machine.target.capability
     winners = [(study, study.history.winner) for study in studies]
     configs = {study: config_from_key(won.kernel.config) for study, won in winners if won}
-    with ExitStack() as stack:
-        if capability not in builder.toolchain.nvcc.capabilities:
-            try:
-                builder = stack.enter_context(Builder(find_toolchain(capability), Cache()))
-            except TiletuneError as error:
-                progress.note(f"The winners were not built for {arch}: {error}")
-                return
-        for study, future in zip(
-            configs, builder.submit(configs.values(), capability), strict=True
-        ):
-            built = future.result()
-            if isinstance(built, Artifact):
-                study.add_target_hash(built.name, built.hash)
-            else:
-                progress.note(f"{built.name} does not build for {arch}: {built.message}")
+    futures = builder.submit(configs.values(), target.capability)
+    for study, future in zip(configs, futures, strict=True):
+        built = future.result()
+        if isinstance(built, Artifact):
+            study.add_target_hash(built.name, built.hash)
+        else:
+            progress.note(f"{built.name} does not build for {target.arch}: {built.message}")

@@ -7,7 +7,9 @@ from typing import Any, Protocol
 from optuna.trial import TrialState
 
 from tiletune.errors import TiletuneError
-from tiletune.studies.records import TrialRecord
+from tiletune.serving.format import JOURNAL_FILE
+from tiletune.space.problem import Problem
+from tiletune.studies.records import Final, History, TrialRecord
 
 HEADER = "tiletune"  # the attribute that marks a study as ours
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -34,6 +36,24 @@ class SavedTrial:
 class SavedStudy:
     attributes: dict[str, Any] = field(default_factory=dict)
     trials: list[SavedTrial] = field(default_factory=list)
+
+    def history(self) -> History:
+        header = self.attributes[HEADER]
+        try:
+            history = History(
+                Problem.from_row(header["problem"]),
+                {"arch": header["environment"]["arch"], **header["environment"]},
+                float(header["roofline_us"]),
+                [trial.record for trial in self.trials],
+                [Final.from_json(final) for final in self.attributes.get("finals", [])],
+                dict(self.attributes.get("target_hashes", {})),
+            )
+            history.winner  # noqa: B018 (every finalist must be a trial)
+        except (*MALFORMED, StopIteration, TiletuneError) as error:
+            raise TiletuneError(
+                f"a study is damaged ({error!r:.200}); restore {JOURNAL_FILE}, or use another --out"
+            ) from None
+        return history
 
     def add(self, record: Any, params: Mapping[str, float], ranges: Mapping[str, str]) -> None:
         """A trial as it was read. Raises one of `MALFORMED` if it is."""

@@ -21,10 +21,10 @@ from tiletune.studies.changes import differences
 from tiletune.studies.checkpoints import Checkpoints
 from tiletune.studies.journal import Journal
 from tiletune.studies.records import History
-from tiletune.studies.saved import HEADER, MALFORMED, Log, SavedStudy, reconcile
+from tiletune.studies.saved import HEADER, Log, SavedStudy, reconcile
 from tiletune.studies.study import Study
 
-__all__ = ["Store", "Study", "lock_folder"]
+__all__ = ["Store", "Study", "lock_folder", "read_histories"]
 
 
 class Store:
@@ -126,13 +126,7 @@ class Store:
     def _load(self, saved: dict[str, SavedStudy]) -> None:
         self._saved = saved
         for name, each in saved.items():
-            try:
-                study = Study(name, each, self._writer)
-            except (*MALFORMED, TiletuneError):
-                raise TiletuneError(
-                    f"the study of {name} in {self.folder / JOURNAL_FILE} is damaged; restore "
-                    f"it, or use another --out"
-                ) from None
+            study = Study(name, each, self._writer)
             self._studies[study.history.problem] = study
 
     @contextmanager
@@ -151,6 +145,16 @@ class Store:
                 for each in self.histories
                 if each.screened
             ]
+
+
+def read_histories(folder: Path) -> list[History]:
+    """The studies that have a trial, as they are now. It takes no lock and writes nothing."""
+    saved = Journal(folder / JOURNAL_FILE).read() if folder.is_dir() else {}
+    if histories := [study.history() for study in saved.values() if study.trials]:
+        return histories
+    raise TiletuneError(
+        f"{folder} holds no {JOURNAL_FILE} with a trial; give the --out folder of a run on a GPU"
+    )
 
 
 def lock_folder(folder: Path) -> filelock.BaseFileLock:

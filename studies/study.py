@@ -13,7 +13,7 @@ from optuna.samplers import BaseSampler
 from tiletune.errors import TiletuneError
 from tiletune.runner.result import Result
 from tiletune.space.problem import Problem
-from tiletune.studies.records import Final, History, KernelRecord, TrialRecord
+from tiletune.studies.records import Final, KernelRecord, TrialRecord
 from tiletune.studies.saved import HEADER, MALFORMED, Log, SavedStudy, SavedTrial
 
 Writer = Callable[[], AbstractContextManager[Sequence[Log]]]
@@ -34,18 +34,7 @@ class Study:
         self._optuna: optuna.Study | None = None
         self._storage = optuna.storages.InMemoryStorage()
         self.header = saved.attributes[HEADER]
-        self.history = History(
-            Problem.from_row(self.header["problem"]),
-            dict(self.header["environment"]),
-            float(self.header["roofline_us"]),
-            [trial.record for trial in saved.trials],
-            [Final.from_json(final) for final in saved.attributes.get("finals", [])],
-            dict(saved.attributes.get("target_hashes", {})),
-        )
-        for final in self.history.finals:
-            timed = zip(final.numbers, final.comparison.finalists, strict=True)
-            if not all(0 <= number < len(saved.trials) for number, _ in timed):
-                raise ValueError("a finalist is no trial")
+        self.history = saved.history()
 
     def ask(self, sampler: BaseSampler) -> optuna.Trial:
         if self._optuna is None:

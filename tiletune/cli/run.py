@@ -1,6 +1,7 @@
 """`tune run`."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,9 +11,7 @@ from tiletune.cli import options as o
 from tiletune.cli.shapes import describe, read_files
 from tiletune.cli.space import SpaceFile
 from tiletune.errors import TiletuneError
-from tiletune.space.families import find_family, legal_spaces
-from tiletune.space.family import Axes
-from tiletune.space.user_space import UserSpace
+from tiletune.space.problem import Problem
 
 if TYPE_CHECKING:
     from tiletune.inputs.reading import Reading
@@ -65,6 +64,17 @@ def run(
     require_gpu: Annotated[
         bool, typer.Option("--require-gpu", help="Fail without a GPU, and predict nothing.")
     ] = False,
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Among several GPU models, use this one: H100."),
+    ] = None,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Build and time on this Dask scheduler's workers."),
+    ] = None,
+    storage: Annotated[
+        str | None, typer.Option(metavar="URL", help="Keep the study in postgresql://... too.")
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Default: tune-out/<problem>-<arch>.")
     ] = None,
@@ -84,10 +94,8 @@ def run(
             "does not go with a file; leave it out, or make it a column of a list of shapes",
         )
         reading = read_files(files, problem, tokens, tp, ep, expert_counts, _given(any_source))
-        _skip_unservable(reading, arch, require_gpu, family or [], narrowed, user)
-        problems, preface = reading.problems, describe(reading)
-        if not problems:
-            raise TiletuneError("\n".join(["nothing is left to tune.", *preface]))
+        _skip(reading, {})
+        problems = reading.problems
     else:
         _refuse({"tokens": tokens, "tp": tp, "ep": ep}, "describes a model; add --model FILE")
         if problem is None:
@@ -95,7 +103,7 @@ def run(
                 "say what to tune: --problem gemm, grouped or trmm, --model FILE, or --shapes FILE"
             )
         problems = o.make_problems(problem, shape, groups, **any_source, **shape_only)
-        preface = [] if shape else [f"No --shape given: tuning {o.DEFAULTS[problem][0]}."]
+        lines = [] if shape else [f"No --shape given: tuning {o.DEFAULTS[problem][0]}."]
         if expert_counts is not None:
             from tiletune.inputs.expert_counts import ExpertCounts
 
@@ -117,7 +125,14 @@ def run(
         strategy=Strategy(trials, sampler, seed, tuple(warm_start or ())),
         time_s=time_s,
         require_gpu=require_gpu,
+        device=device,
+        scheduler=scheduler,
+        storage=storage,
     )
+
+    def preface(refused: Mapping[Problem, TiletuneError]) -> list[str]:
+        return _skip(reading, refused) if files else [*studies.refuse_any(refused), *lines]
+
     with live_progress() as progress:
         try:
             outcome = studies.run(request, progress, preface)
@@ -131,7 +146,7 @@ def run(
         f"{progress.trials_done} trials in {progress.elapsed_s:.0f} s. "
         f"Wrote {outcome.out / (BEST_FILE if outcome.measured else PREDICTED_FILE)}"
     )
-    if outcome.best.num_rows < len(set(problems)):
+    if outcome.best.num_rows < len(set(reading.problems if files else problems)):
         progress.note("Some problems have no working kernel; `tune show --trials` says why.")
         raise typer.Exit(1)
 
@@ -150,31 +165,17 @@ def _refuse(options: dict[str, Any], why: str) -> None:
         raise TiletuneError(f"--{next(iter(given))} {why}")
 
 
-def _skip_unservable(
-    reading: "Reading",
-    arch: str,
-    require_gpu: bool,
-    families: list[str],
-    narrowed: Axes,
-    user: UserSpace | None,
-) -> None:
+def _skip(reading: "Reading", refused: Mapping[Problem, TiletuneError]) -> list[str]:
     """One problem that this target cannot run must not stop the rest of a file."""
     from tiletune.inputs.entry import Skip
-    from tiletune.studies.machine import find_machine
 
-    machine, kept = find_machine(arch, require_gpu), []
-    for name in families:
-        find_family(name)
-    for problem in reading.problems:
-        try:
-            machine.require_memory(problem)
-            legal_spaces(problem, machine.target, families, narrowed, user)
-        except TiletuneError as error:
-            reason = " ".join(line.strip() for line in str(error).splitlines()[:2])
-            reading.skipped.append(Skip(problem.name or problem.kind, reason))
-        else:
-            kept.append(problem)
-    reading.problems = kept
+    for problem, error in refused.items():
+        reason = " ".join(line.strip() for line in str(error).splitlines()[:2])
+        reading.skipped.append(Skip(problem.name or problem.kind, reason))
+    reading.problems = [problem for problem in reading.problems if problem not in refused]
+    if not reading.problems:
+        raise TiletuneError("\n".join(["nothing is left to tune.", *describe(reading)]))
+    return describe(reading)
 
 
 def _parse_duration(text: str | None) -> float | None:

@@ -1,0 +1,95 @@
+"""Whole runs in processes of their own, on fake GPUs, to be disturbed from outside."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pandas as pd
+import psutil
+
+from tiletune.studies.store import read_histories
+
+TESTS = Path(__file__).parent
+SHAPES = ("64x512x512", "64x1024x512")
+TRIALS = 6
+
+
+def fake_gpus(folder, *names, **settings):
+    """The variables that give a process these GPUs. They are this folder's alone."""
+    path = [str(TESTS / "fake_gpu"), str(TESTS.parent), os.environ.get("PYTHONPATH", "")]
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        "CUDA_VISIBLE_DEVICES": "",
+        "FAKE_GPUS": ",".join(f"{name}#{folder}" for name in names),
+        "FAKE_GPU_LOG": str(folder / "gpu.log"),
+    } | {f"FAKE_GPU_{key.upper()}": str(value) for key, value in settings.items()}
+
+
+def gpu_log(folder, request=None):
+    path = folder / "gpu.log"
+    entries = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else ())
+    return [entry for entry in entries if request in (None, entry["request"])]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return found
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * (process.is_running() and process.status() != "zombie")
+    return found
+
+
+def children(pid, word=""):
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] * (word in " ".join(child.cmdline()))
+    return found
+
+
+def saved_trials(out):
+    return [trial for history in read_histories(out) for trial in history.screened]
+
+
+def assert_complete(out, problems=2):
+    trials = pd.read_parquet(out / "trials.parquet")
+    assert len(trials) == len(trials.drop_duplicates(["n", "config"])) == problems * TRIALS
+    assert len(pd.read_parquet(out / "best.parquet")) == problems
+    return trials
+
+
+class Run(subprocess.Popen):
+    """`tune run` on two small problems."""
+
+    def __init__(self, out, variables, *words, before=(), shapes=SHAPES):
+        command = [sys.executable, "-m", "tiletune", "run", "--problem", "gemm", "--out", out]
+        command += [word for shape in shapes for word in ("--shape", shape)]
+        super().__init__(
+            [*before, *map(str, [*command, "--trials", TRIALS, *words])],
+            env=os.environ | variables,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def finish(self, status=0):
+        """What it said."""
+        try:
+            said = self.communicate(timeout=300)[1]
+        finally:
+            self.kill()
+        assert "Traceback" not in said, said
+        assert self.returncode == status, said
+        return said
