@@ -13,13 +13,12 @@ from tiletune.runner.launch import Kernel, LaunchError
 from tiletune.runner.operands import Operands
 from tiletune.runner.result import Comparison, Result, Standing, Status
 from tiletune.runner.support import POISON, Support
-from tiletune.runner.timing import Batch, Timer
+from tiletune.runner.timing import Batch, Timer, drifts
 from tiletune.runner.tolerance import rounding_error, tolerance
 from tiletune.runner.verify import Launch, Verifier
 from tiletune.space.problem import Problem
 
 WORKSPACE_GUARD_BYTES = 4096
-HOPELESS = 1.15  # times the best so far; such a candidate gets one sample
 VENDOR_SLACK = 16  # a routine with this many times the error of rounding does another job
 
 
@@ -92,9 +91,10 @@ class Bench:
         if self._anchor is None or self._anchor[0] is not standing.anchor:
             anchored = self.bind(standing.anchor, self._memory)
             self._anchor = standing.anchor, self.timer.short_batch(anchored)
-        hopeless = HOPELESS * standing.best_us / standing.anchor_us
-        samples, anchor_us = self.timer.screen_beside(launch, self._anchor[1], hopeless)
-        return replace(self._timed(result, samples), drift=anchor_us / standing.anchor_us)
+        best_ratio = standing.best_us / standing.anchor_us
+        samples, ratio = self.timer.screen_beside(launch, self._anchor[1], best_ratio)
+        timed = self._timed(result, samples)
+        return replace(timed, drift=timed.time_us / (ratio * standing.anchor_us))
 
     def compare(self, kernels: Sequence[Kernel]) -> Comparison:
         """Time kernels and the fastest baseline in turns, then verify the kernels once more."""
@@ -105,7 +105,10 @@ class Bench:
         }
         close = [name for name, us in screened.items() if us < 1.1 * min(screened.values())]
         samples = self.timer.interleave([*launches, *(self.baselines[name][0] for name in close)])
-        timed = [self._timed(Result(Status.OK), taken) for taken in samples]
+        timed = [
+            self._timed(Result(Status.OK, drift=drift), taken)
+            for taken, drift in zip(samples, drifts(samples), strict=True)
+        ]
 
         finalists = []
         for launch, result in zip(launches, timed, strict=False):
@@ -114,7 +117,7 @@ class Bench:
         if not close:
             return Comparison(tuple(finalists))
         rivals = dict(zip(close, timed[len(launches) :], strict=True))
-        name = min(rivals, key=lambda name: rivals[name].time_us)
+        name = min(rivals, key=lambda name: rivals[name].score_us)
         baseline = replace(rivals[name], error=self.baselines[name][1].error)
         return Comparison(tuple(finalists), name, baseline)
 

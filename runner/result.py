@@ -29,7 +29,8 @@ class Result:
         message: The reason for a failure.
         samples_us: The time of one launch, averaged within each replay of a graph.
         error: The norm of the difference from the reference, over the reference's norm.
-        drift: How much longer the study's anchor took beside it than in its own trial.
+        drift: How much longer than usual the kernels timed beside it took: the study's anchor in
+            screening, and the other contenders in a final.
         cost_s: What verifying and timing it took.
     """
 

@@ -1,6 +1,7 @@
 """Timing as an engine runs: graphs of launches on operands that are not in the L2."""
 
 import math
+import operator
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,9 +14,10 @@ from tiletune.space.workload import traffic_bytes
 
 SCREEN_SAMPLES = 3
 SCREEN_GRAPH_US = 400.0
-LONG_GRAPH_US = 1500.0  # one replay of such a graph is sample enough
+LONG_GRAPH_US = 1500.0  # such a graph is replayed again only if it may win
+HOPELESS, HOPELESS_IF_LONG = 1.1, 1.04  # times the best so far
 FINAL_ROUNDS = 15
-FINAL_GRAPH_US = 3000.0  # long enough that the gap between two graphs is about 0.1% of it
+FINAL_GRAPH_US = 2000.0  # long enough that the gap between two graphs is about 0.15% of it
 MOST_LAUNCHES = 2048
 
 
@@ -25,6 +27,20 @@ class Batch:
 
     graph: Graph
     launches: int
+
+
+def drifts(samples: Sequence[Sequence[float]]) -> list[float]:
+    """For contenders timed in turns, each one's median over the time that its rounds imply.
+
+    When the clock moves during a comparison, plain medians fall in different rounds.
+    """
+    paces = [statistics.geometric_mean(taken) for taken in zip(*samples, strict=True)]
+    return [
+        statistics.median(taken)
+        / statistics.median(map(operator.truediv, taken, paces))
+        / statistics.median(paces)
+        for taken in samples
+    ]
 
 
 class Timer:
@@ -47,26 +63,25 @@ class Timer:
         return [watch.read_us() / batch.launches for watch in watches]
 
     def screen_beside(
-        self, launch: Launch, anchor: Batch, hopeless: float
+        self, launch: Launch, anchor: Batch, best_ratio: float
     ) -> tuple[list[float], float]:
-        """A few samples, and the anchor's median time between them.
+        """A few samples, and their median ratio to the anchor's, which come between them.
 
         Under a power cap the clock sinks by a fifth within a second, so the first candidates
-        would look best. Beside one fixed kernel, that cancels out. A candidate that takes
-        `hopeless` times as long as the anchor gets one sample.
+        would look best. Beside one fixed kernel, that cancels out. A candidate that is far from
+        the best ratio so far gets one sample.
         """
-        batch, samples, anchored = self.short_batch(launch), [], []
-        wanted = self._screen_samples(batch)
-        for rounds in (1, wanted - 1):
-            if rounds:
-                batch.graph.replay()
+        batch, samples, ratios = self.short_batch(launch), [], []
+        hopeless = best_ratio * (HOPELESS if self._screen_samples(batch) > 1 else HOPELESS_IF_LONG)
+        for rounds in (1, SCREEN_SAMPLES - 1):
+            anchor.graph.replay()  # keeps the GPU busy while the first event is recorded
             pairs = [(self._start(batch), self._start(anchor)) for _ in range(rounds)]
             for ours, theirs in pairs:
                 samples.append(ours.read_us() / batch.launches)
-                anchored.append(theirs.read_us() / anchor.launches)
-            if samples[0] > hopeless * anchored[0]:
+                ratios.append(samples[-1] / (theirs.read_us() / anchor.launches))
+            if ratios[0] > hopeless:
                 break
-        return samples, statistics.median(anchored)
+        return samples, statistics.median(ratios)
 
     def short_batch(self, launch: Launch) -> Batch:
         return self._capture(launch, SCREEN_GRAPH_US, self._floor_us)

@@ -13,7 +13,7 @@ from tiletune.space.config import Config, Value
 from tiletune.space.family import Axes, Family
 from tiletune.space.problem import Problem
 from tiletune.space.rules import Rule, broken_rules
-from tiletune.space.target import Target
+from tiletune.space.target import Hardware, Target
 from tiletune.space.user_space import UserSpace
 
 MOST_KERNELS = 5_000_000  # that the axes may span, legal or not
@@ -58,10 +58,35 @@ class Space:
         """The kernels that the axes span, legal or not."""
         return len(self.kernels) + self.pruning.counts.total()
 
+    @property
+    def launch_count(self) -> int:
+        """The launches of a kernel that the axes span, legal or not."""
+        return math.prod(len(self.axes[name]) for name in self.family.config_type.names("launch"))
+
     def allows(self, config: Config) -> bool:
         """Whether a launch of one of these kernels is legal too."""
         rules = [rule for rule in (*self.family.rules, *self.user_rules) if rule.needs_problem]
         return not broken_rules(rules, config, self.target, self.problem)
+
+    def holds(self, config: Config) -> bool:
+        """Whether a configuration from elsewhere is a row of this space."""
+        return (
+            config.family == self.family.name
+            and config.values("given") == self.family.given(self.problem)
+            and all(getattr(config, name) in values for name, values in self.axes.items())
+            and not broken_rules(
+                (*self.family.rules, *self.user_rules), config, self.target, self.problem
+            )
+        )
+
+    def promising_launch(self, kernel: Config, hardware: Hardware) -> Config:
+        """The launch that the family suggests, where the axes and the rules allow it."""
+        guess = {
+            name: value
+            for name, value in self.family.guess_launch(kernel, self.problem, hardware).items()
+            if value != getattr(kernel, name) and value in self.axes[name]
+        }
+        return launch if guess and self.allows(launch := kernel.changed(guess)) else kernel
 
     def launches(self, kernel: Config) -> list[Config]:
         """Every legal launch of a kernel."""

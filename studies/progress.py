@@ -1,7 +1,8 @@
 """How far a run is. The search writes it; a display may read it from another thread."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tiletune.codegen.builder import BuildCounts
@@ -15,6 +16,7 @@ class Progress:
     Attributes:
         note: Receives each sentence that the user should read.
         trials_cost_s: What the trials took, apart from waiting for builds.
+        sampler_s: What choosing them took.
     """
 
     note: Callable[[str], None] = lambda text: None
@@ -26,6 +28,13 @@ class Progress:
     trials_done: int = 0
     trials: int = 0
     trials_cost_s: float = 0.0
+    sampler_s: float = 0.0
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.sampler_s += time.monotonic() - started
 
     @property
     def elapsed_s(self) -> float:

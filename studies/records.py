@@ -1,5 +1,6 @@
 """What a study remembers. It is plain JSON, and can be read without the kernel's family."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -7,7 +8,11 @@ from typing import Any, Self
 from tiletune.codegen.artifact import Artifact, BuildFailure
 from tiletune.runner.result import Comparison, Result
 from tiletune.space.config import Config, Value
+from tiletune.space.families import FAMILIES, config_from_key
 from tiletune.space.problem import Problem
+from tiletune.space.target import Hardware
+
+TIE = 1.002  # finalists within this of the fastest are equals
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,11 @@ class KernelRecord:
         if isinstance(built, Artifact):
             return replace(record, registers=built.registers, spill_bytes=built.spill_bytes)
         return record
+
+    @property
+    def known_config(self) -> Config | None:
+        """None for a kernel of a user's own family that has not been added here."""
+        return config_from_key(self.config) if self.family in FAMILIES else None
 
 
 @dataclass(frozen=True)
@@ -79,6 +89,22 @@ class History:
     finals: list[Final] = field(default_factory=list)
     target_hashes: dict[str, str] = field(default_factory=dict)
 
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        return cls(
+            Problem.from_row(values["problem"]),
+            values["environment"],
+            values["roofline_us"],
+            [TrialRecord.from_json(trial) for trial in values["screened"]],
+            [Final.from_json(final) for final in values["finals"]],
+            values["target_hashes"],
+        )
+
+    @property
+    def hardware(self) -> Hardware:
+        """The GPU that took the times."""
+        return Hardware(**json.loads(self.environment["hardware"]))
+
     @property
     def trials(self) -> list[TrialRecord]:
         """Every trial. One that passed its screening and failed as a finalist has failed."""
@@ -109,9 +135,18 @@ class History:
 
     @property
     def winner(self) -> TrialRecord | None:
-        """The fastest finalist with its final time; before any final, the fastest trial."""
+        """The fastest finalist with its final time; before any final, the fastest trial.
+
+        Among equals the first configuration in alphabetical order wins, so noise does not choose.
+        """
         if (final := self.final) is None:
             return next(iter(self.ranked), None)
-        timed = zip(final.numbers, final.comparison.finalists, strict=True)
-        number, result = min((pair for pair in timed if pair[1].ok), key=lambda p: p[1].time_us)
-        return replace(next(t for t in self.screened if t.number == number), result=result)
+        timed = dict(zip(final.numbers, final.comparison.finalists, strict=True))
+        passed = [
+            replace(trial, result=timed[trial.number])
+            for trial in self.screened
+            if trial.number in timed and timed[trial.number].ok
+        ]
+        best_us = min(trial.result.score_us for trial in passed)
+        equals = (trial for trial in passed if trial.result.score_us <= TIE * best_us)
+        return min(equals, key=lambda trial: trial.kernel.config)

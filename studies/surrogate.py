@@ -1,70 +1,155 @@
-"""Learning where the cost model is wrong, from the trials so far."""
+"""Learning where the cost model is wrong, from a problem's trials and those of similar ones."""
 
+import functools
 import math
-from collections.abc import Sequence
+import operator
+import random
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtr
 from sklearn import config_context
 from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import RBF
+from sklearn.gaussian_process.kernels import RBF, Kernel
 
+from tiletune.space.enumeration import Space
 from tiletune.space.ranking import Candidate
-
-# Of the logarithm of a measured time over the estimate. They are fixed, since a few dozen trials
-# are too few to fit them.
-NOISE = 0.008
-NEAR, FAR = (0.025, 1.5), (0.06, 4.0)  # a spread, and the distance over which it is shared
-LAUNCH_WEIGHT = 0.4  # a launch axis moves the time less than a compiled one
-OUTLIER = 0.3  # a far slower trial says that its region is bad, and no more than that
-OPTIMISM = 0.7  # standard deviations
+from tiletune.studies.experience import Lesson, position
 
 Floats = NDArray[np.float64]
 
+SHORTLIST = 160  # candidates whose covariances are worked out
+IGNORED, EXACT = 1e6, 0.1  # length scales
+
+
+class Settings(NamedTuple):
+    """Of the logarithm of a score over its estimate. A few dozen trials could not fit them.
+
+    A pair is a spread, and the distance over which it is shared.
+    """
+
+    noise: float = 0.006
+    near: tuple[float, float] = (0.02, 1.5)
+    far: tuple[float, float] = (0.04, 4.0)
+    launch: tuple[float, float] = (0.008, 1.5)  # what a launch does to any kernel
+    niche: float = 0.03  # of all the kernels in one niche
+    offset: float = 0.1  # of a whole problem
+    launch_weight: float = 0.4  # a launch axis moves the time less than a compiled one
+    otherness: float = 0.4  # the least distance between two problems
+    doubt: float = 0.25  # a far slower trial says that its region is bad, and little more
+    jitter: float = 0.002  # the seed's part: it orders rows that the models cannot tell apart
+
+
+SETTINGS = Settings()
+
 
 class Surrogate:
-    """A Gaussian process over the axes, for the error of the cost model's logarithm."""
+    """A Gaussian process over one space's axes and the problems' sizes."""
 
-    def __init__(self, candidates: Sequence[Candidate]) -> None:
-        self._columns: dict[tuple[str, object], int] = {}
-        for space in {id(c.space): c.space for c in candidates}.values():
-            self._columns.setdefault(("family", space.family.name), len(self._columns))
-            for name, values in space.axes.items():
-                for value in values if len(values) > 1 else ():
-                    key = (name, value if isinstance(value, str) else None)
-                    self._columns.setdefault(key, len(self._columns))
-        self._rows: dict[int, tuple[Candidate, Floats]] = {}
+    def __init__(self, space: Space, settings: Settings = SETTINGS) -> None:
+        self._settings, self._family = settings, space.family
+        self._niches: dict[Hashable, int] = {}
+        searched = {name: values for name, values in space.axes.items() if len(values) > 1}
+        named = {name for name, values in searched.items() if isinstance(values[0], str)}
+        self._numbers = [name for name in searched if name not in named]
+        self._names = [(name, value) for name in sorted(named) for value in searched[name]]
+        launch = space.family.config_type.names("launch")
+        self._is_launch = [name in launch for name in self._numbers] + [False] * len(self._names)
+        self._kernel = self._covariance()
 
-    def hopes_us(
-        self, trials: Sequence[tuple[Candidate, float]], candidates: Sequence[Candidate]
-    ) -> Floats:
-        """For each candidate, a time that it could plausibly reach."""
-        estimates = np.array([candidate.predicted_us for candidate in candidates])
-        if not trials:
-            return estimates
-        errors = np.array([math.log(time_us / tried.predicted_us) for tried, time_us in trials])
-        usual = np.median(errors)
-        covariance = NEAR[0] ** 2 * RBF(NEAR[1]) + FAR[0] ** 2 * RBF(FAR[1])
-        process = GaussianProcessRegressor(covariance, alpha=NOISE**2, optimizer=None)
+    def choose(
+        self,
+        lessons: Sequence[Lesson],
+        options: Sequence[Candidate],
+        prices: Sequence[float],
+        best_us: float | None,
+        rng: random.Random,
+    ) -> Iterator[tuple[float, Candidate]]:
+        """Options in order, each with the gain over `best_us` to expect, if it pays its price.
+
+        The first lesson is the problem's own. Each choice is taken as tried, which leaves less
+        to hope for in its like, so that a batch is not one bet.
+        """
+        settings, own = self._settings, lessons[0]
+        process, level = self._fit(lessons)
+        asked = self._features(options, own, 0)
+        base = np.log([option.predicted_us for option in options]) + level + np.log1p(prices)
+        base += settings.jitter * np.random.default_rng(rng.getrandbits(32)).random(len(base))
         with config_context(assume_finite=True, skip_parameter_validation=True):
-            known = np.array([self._features(tried) for tried, _ in trials])
-            process.fit(known, np.minimum(errors - usual, OUTLIER))
-            asked = np.array([self._features(candidate) for candidate in candidates])
             mean, deviation = process.predict(asked, return_std=True)
-        hopes: Floats = estimates * np.exp(usual + mean - OPTIMISM * deviation)
-        return hopes
+            mean += base
+            best = math.log(best_us) if best_us else mean.min()
+            short = np.argsort(-_expected_gain(best - mean, deviation))[:SHORTLIST]
+            covariance = process.predict(asked[short], return_cov=True)[1]
+        mean, left = mean[short], np.ones(len(short), bool)
+        for _ in short:
+            deviation = np.sqrt(np.maximum(covariance.diagonal(), 0))
+            gains = np.where(left, _expected_gain(best - mean, deviation), -1)
+            chosen = int(gains.argmax())
+            yield float(gains[chosen]), options[short[chosen]]
+            shared = covariance[chosen]
+            covariance = covariance - np.outer(shared, shared) / (
+                shared[chosen] + settings.noise**2
+            )
+            best, left[chosen] = min(best, mean[chosen]), False
 
-    def _features(self, candidate: Candidate) -> Floats:
+    def _fit(self, lessons: Sequence[Lesson]) -> tuple[GaussianProcessRegressor, float]:
+        """The process, and the usual error that it leaves out."""
+        rows, errors, noises, levels = [], [], [], []
+        for number, lesson in enumerate(lessons):
+            if trials := (lesson.digest() if number else _fastest(lesson)):
+                tried = [candidate for candidate, _ in trials]
+                scores = np.log([score_us for _, score_us in trials])
+                error = scores - np.log([candidate.predicted_us for candidate in tried])
+                rows.append(self._features(tried, lesson, number))
+                levels.append(float(np.median(error)))
+                errors.append(error - levels[-1])
+                behind = scores - scores.min()
+                noises.append(self._settings.noise**2 + (self._settings.doubt * behind) ** 2)
+        if not rows:
+            return GaussianProcessRegressor(self._kernel), 0.0
+        process = GaussianProcessRegressor(
+            self._kernel, alpha=np.concatenate(noises), optimizer=None, copy_X_train=False
+        )
+        with config_context(assume_finite=True, skip_parameter_validation=True):
+            return process.fit(np.concatenate(rows), np.concatenate(errors)), levels[0]
+
+    def _features(self, candidates: Sequence[Candidate], lesson: Lesson, number: int) -> Floats:
         """A doubling of a number, a flipped flag and another name are each about one unit."""
-        if id(candidate) not in self._rows:
-            config, row = candidate.config, np.zeros(len(self._columns))
-            row[self._columns["family", config.family]] = 3
-            launch = config.names("launch")
-            for name, value in config.values("axis", "launch").items():
-                named = isinstance(value, str)
-                if (column := self._columns.get((name, value if named else None))) is None:
-                    continue
-                size = 1.0 if named else math.log2(1 + int(value or 0))
-                row[column] = size * (LAUNCH_WEIGHT if name in launch else 1)
-            self._rows[id(candidate)] = candidate, row  # holding it keeps its id unique
-        return self._rows[id(candidate)][1]
+        configs = [candidate.config for candidate in candidates]
+        columns = [
+            np.log2(1 + np.nan_to_num(np.array([*map(operator.attrgetter(n), configs)], float)))
+            for n in self._numbers
+        ]
+        columns += [np.array([getattr(c, n) == value for c in configs]) for n, value in self._names]
+        niches = map(self._family.niche, configs)
+        columns.append(np.array([self._niches.setdefault(n, len(self._niches)) for n in niches]))
+        where = (*position(lesson.problem), number > 0, number)
+        return np.column_stack([*columns, np.tile(where, (len(configs), 1))]).astype(float)
+
+    def _covariance(self) -> Kernel:
+        """Its columns are the axes, the niche, and the problem's position, otherness and number."""
+        s, unused = self._settings, [IGNORED] * len(self._is_launch)
+        problem = [1.0] * 4 + [1 / s.otherness, IGNORED]
+        weights = [s.launch_weight if launch else 1 for launch in self._is_launch]
+        launches = [s.launch[1] if launch else IGNORED for launch in self._is_launch]
+        parts = (
+            (s.near[0], [*(s.near[1] / weight for weight in weights), IGNORED, *problem]),
+            (s.far[0], [*(s.far[1] / weight for weight in weights), IGNORED, *problem]),
+            (s.launch[0], [*launches, IGNORED, *problem]),
+            (s.niche, [*unused, EXACT, *problem]),
+            (s.offset, [*unused, *[IGNORED] * 6, EXACT]),
+        )
+        return functools.reduce(operator.add, (size**2 * RBF(scales) for size, scales in parts))
+
+
+def _expected_gain(lead: Floats, deviation: Floats) -> Floats:
+    z = lead / np.maximum(deviation, 1e-9)
+    return np.asarray(lead * ndtr(z) + deviation * np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+
+
+def _fastest(lesson: Lesson, most: int = 256) -> list[tuple[Candidate, float]]:
+    """The process's work grows with the cube of the trials."""
+    return sorted(lesson.trials, key=lambda trial: trial[1])[:most]

@@ -1,20 +1,22 @@
 """Studies on made-up times, for testing what surrounds the GPU."""
 
+import json
 import random
+from dataclasses import asdict
 
 from tiletune.codegen.artifact import Artifact
 from tiletune.runner.result import Comparison, Result, Status
 from tiletune.space.families import legal_spaces
-from tiletune.space.ranking import rank
 from tiletune.space.target import TARGETS
 from tiletune.studies import tables
 from tiletune.studies.progress import Progress
-from tiletune.studies.sampler import LegalRowSampler
-from tiletune.studies.search import Search, run_searches
+from tiletune.studies.search import run_searches
 from tiletune.studies.store import Store
+from tiletune.studies.strategy import Strategy
 
 TARGET = TARGETS["sm80"]
 ENVIRONMENT = {"arch": "sm80", "device": "a made-up GPU", "nvcc": "0"}
+ENVIRONMENT["hardware"] = json.dumps(asdict(TARGET.typical))
 NARROWED = {"tile_k": (32,), "tile_m": (32, 64), "stages": (3, 4)}
 
 
@@ -52,17 +54,26 @@ class SyntheticEvaluator:
 
 
 def run_synthetic(
-    folder, problems, trials=20, evaluator=None, progress=None, narrowed=NARROWED, arch="sm80"
+    folder,
+    problems,
+    trials=20,
+    evaluator=None,
+    progress=None,
+    narrowed=NARROWED,
+    arch="sm80",
+    families=(),
+    **strategy,
 ):
+    """A list of evaluators stands for so many GPUs."""
     target = TARGETS[arch]
     evaluator = evaluator or SyntheticEvaluator()
+    spaces = {problem: legal_spaces(problem, target, families, narrowed) for problem in problems}
     with Store(folder) as store:
         store.require_environment(ENVIRONMENT)
-        searches = []
-        for problem in problems:
-            ranked = rank(legal_spaces(problem, target, narrowed=narrowed), target.typical)
-            sampler = LegalRowSampler(ranked, target.typical, trials, seed=0)
-            searches.append(Search(store.study(problem, ENVIRONMENT, 10.0), sampler, trials))
-        run_searches(searches, [evaluator], progress or Progress())
+        searches = Strategy(trials, **strategy).searches(
+            spaces, target.typical, lambda problem: store.study(problem, ENVIRONMENT, 10.0)
+        )
+        evaluators = evaluator if isinstance(evaluator, list) else [evaluator]
+        run_searches(searches, evaluators, progress or Progress())
         tables.write_tables(store.histories, folder)
     return evaluator

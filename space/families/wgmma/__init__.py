@@ -1,11 +1,10 @@
 """The `wgmma` family: our own persistent, warp-specialised kernels for Hopper."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from tiletune.space.config import Value
 from tiletune.space.dtypes import DTYPES
-from tiletune.space.families.wgmma import cost
 from tiletune.space.families.wgmma.config import LINE_BYTES, WgmmaConfig
 from tiletune.space.families.wgmma.rules import RULES
 from tiletune.space.family import Axes, Family
@@ -61,12 +60,23 @@ class Wgmma(Family[WgmmaConfig]):
         }
 
     def predict_us(self, config: WgmmaConfig, problem: Problem, hardware: Hardware) -> float:
-        return cost.predict_us(config, problem, hardware)
+        return self.predict_all_us([config], problem, hardware)[0]
+
+    def predict_all_us(
+        self, configs: Sequence[WgmmaConfig], problem: Problem, hardware: Hardware
+    ) -> list[float]:
+        from tiletune.space.families.wgmma import cost  # `tune check` starts without NumPy
+
+        times_us: list[float] = cost.predict_us(cost.Kernels(configs), problem, hardware).tolist()
+        return times_us
 
     def guess_launch(
         self, config: WgmmaConfig, problem: Problem, hardware: Hardware
     ) -> dict[str, Value]:
-        return cost.guess_launch(config, problem)
+        """Weights that only one row of tiles reads should leave the L2 first."""
+        rows = problem.m / (problem.groups or 1)
+        once = problem.kind != "trmm" and rows <= max(128, config.output_tile[0] / 2)
+        return {"l2_hint": int(once)}
 
     def niche(self, config: WgmmaConfig) -> Hashable:
         return config.exchange, config.tile_m, config.split_k, config.pingpong

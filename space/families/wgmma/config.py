@@ -1,5 +1,7 @@
 """The choices in a `wgmma` kernel, and what follows from them."""
 
+import operator
+import struct
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,6 +19,13 @@ SEPARATE_PARTIALS_BYTES = 24 * 1024  # up to this, split-K's sums get memory of 
 # setmaxnreg gives the producer and a consumer when the producer is a whole warpgroup.
 _EVEN_REGISTERS = {1: 255, 2: 168, 3: 128}
 _SPLIT_REGISTERS = {2: (40, 232), 3: (32, 160)}
+
+COST_TRAITS = (
+    *("exchange", "tile_m", "tile_n", "tile_k", "consumers", "pingpong", "stage_count"),
+    *("cluster_m", "cluster_n", "split_k", "width_step", "staged_store"),
+    *("threads", "registers", "smem_bytes", "partials_bytes"),
+)
+_read_cost_traits = operator.attrgetter(*COST_TRAITS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,6 +191,11 @@ class WgmmaConfig(Config):
     @property
     def threads(self) -> int:
         return 128 * self.consumers + (128 if self.register_split else 32)
+
+    @cached_property
+    def cost_traits(self) -> bytes:
+        """`COST_TRAITS` as doubles. Thousands of these join into an array in a millisecond."""
+        return struct.pack(f"{len(COST_TRAITS)}d", *_read_cost_traits(self))
 
     @property
     def instruction_suffix(self) -> str:

@@ -1,19 +1,23 @@
-"""An analytic estimate of a `wgmma` kernel's time."""
+"""An analytic estimate of `wgmma` kernels' times, for thousands of them at once."""
 
-import math
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tiletune.space.config import Value
-from tiletune.space.cost import ceil_div, memory_us, resident_blocks, soft_max, tiling
-from tiletune.space.families.wgmma.config import WgmmaConfig as Config
+import numpy as np
+from numpy.typing import NDArray
+
+from tiletune.space.cost import memory_us
+from tiletune.space.dtypes import DTYPES
+from tiletune.space.families.wgmma.config import COST_TRAITS, WgmmaConfig
 from tiletune.space.problem import Problem
-from tiletune.space.target import Hardware
+from tiletune.space.target import KIB, REGISTERS_PER_SM, TARGETS, Hardware
 from tiletune.space.workload import size_counts
+
+Floats = NDArray[np.float64]
 
 
 class Constants(NamedTuple):
-    """In clock cycles and bytes, fitted roughly to H100 timings of the suites in benchmarks/."""
+    """In clock cycles and bytes. `benchmarks/fit_cost.py` fits them to H100 timings."""
 
     clock_share: float = 0.74  # of the nominal clock, under the power cap
     instruction_clocks: float = 25  # the least between two of one warpgroup's instructions
@@ -38,78 +42,98 @@ class Constants(NamedTuple):
 FITTED = Constants()
 
 # Clusters lie within one GPC of 16 or 18 multiprocessors, so larger ones leave some unused.
-_USABLE_SHARE = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132}
-_USABLE_OTHERWISE = 102 / 132
+_USABLE_SHARE = np.array([0, 132, 132, 117, 120, 102, 102, 102, 102]) / 132
 
 
-def guess_launch(config: Config, problem: Problem) -> dict[str, Value]:
-    """Weights that only one row of tiles reads should leave the L2 first."""
-    rows = problem.m / (problem.groups or 1)
-    return {"l2_hint": int(problem.kind != "trmm" and rows <= max(128, config.output_tile[0] / 2))}
+class Kernels:
+    """Configurations for one problem, as a column for each trait and launch axis."""
+
+    def __init__(self, configs: Sequence[WgmmaConfig]) -> None:
+        self.first = configs[0]
+        traits = np.frombuffer(b"".join([config.cost_traits for config in configs]))
+        self._columns = dict(zip(COST_TRAITS, traits.reshape(len(configs), -1).T, strict=True))
+        for name in ("raster", "l2_hint", "persistent"):
+            self._columns[name] = np.array([getattr(config, name) for config in configs], float)
+
+    def __getattr__(self, name: str) -> Floats:
+        return self._columns[name]
 
 
-@lru_cache(maxsize=4096)
-def _mean_width(problem: Problem, tile: int, step: int) -> float:
-    counts = size_counts(problem)
-    rows = sum(count * ceil_div(m, step) * step for (m, _, _), count in counts)
-    return rows / sum(count * ceil_div(m, tile) for (m, _, _), count in counts)
+def _soft_max(terms: Sequence[Floats | float], sharpness: float) -> Floats:
+    return np.asarray(sum(term**sharpness for term in terms) ** (1 / sharpness))
 
 
-def predict_us(
-    config: Config, problem: Problem, hardware: Hardware, fit: Constants = FITTED
-) -> float:
+def _covers(problem: Problem, spans: Floats) -> Floats:
+    """How many spans of rows an average launch needs."""
+    sizes = size_counts(problem)
+    rows, counts = np.array([(size[0], count) for size, count in sizes]).T
+    distinct, index = np.unique(spans, return_inverse=True)
+    return np.asarray((np.ceil(rows / distinct[:, None]) @ counts)[index])
+
+
+def predict_us(c: Kernels, problem: Problem, hardware: Hardware, fit: Constants = FITTED) -> Floats:
     """Each multiprocessor's tiles, step by step, against the memory roofline."""
-    cover = tiling(problem, *config.output_tile)
-    cluster = config.sharers * config.split_k
-    sms = round(hardware.sms * _USABLE_SHARE.get(cluster, _USABLE_OTHERWISE))
-    blocks = cover.tiles * cluster
-    if problem.kind == "gemm":
-        per_sm: float = math.ceil(blocks / sms)
-    else:  # uneven tiles end unevenly
-        per_sm = max(1, blocks / sms + (0.5 if problem.kind == "grouped" else 0.2))
-    resident = resident_blocks(hardware, config.threads, config.registers, config.smem_bytes)
-    together = min(resident, per_sm)
-    issuers = (1 if config.pingpong else config.consumers) * together
+    size, kind, target = DTYPES[problem.dtype].size, problem.kind, TARGETS["sm90"]
+    exchange, pingpong = c.exchange > 0, c.pingpong > 0
+    span_m, span_n = c.tile_m * c.cluster_m, c.tile_n * c.cluster_n
+    rows, columns = np.where(exchange, span_n, span_m), np.where(exchange, span_m, span_n)
+    down, across = _covers(problem, rows), np.ceil(problem.n / columns)
+    depth = np.full(len(rows), float(problem.k))
+    if kind == "trmm":  # a tile stops at the diagonal
+        depth = np.minimum(depth, (depth + span_m) / 2)
 
-    m, n, row_bytes = config.tile_m, float(config.tile_n), config.tile_k * config.size
-    if config.width_step:
-        n = _mean_width(problem, config.tile_n, config.width_step)
-    loaded_m, loaded_n = float(m), n
-    if problem.kind != "grouped":  # rows beyond the edge are not loaded
-        spans = (cover.columns, cover.rows) if config.exchange else (cover.rows, cover.columns)
-        loaded_m, loaded_n = spans[0] / config.cluster_m, spans[1] / config.cluster_n
-    loaded_n *= config.parts_n
-    fetched = (loaded_m / config.cluster_n + loaded_n / config.cluster_m) * row_bytes
+    cluster = c.cluster_m * c.cluster_n * c.split_k
+    sms = np.round(hardware.sms * _USABLE_SHARE[np.minimum(cluster, 8).astype(int)])
+    blocks = down * across * cluster
+    per_sm = np.ceil(blocks / sms)
+    if kind != "gemm":  # uneven tiles end unevenly
+        per_sm = np.maximum(1, blocks / sms + (0.5 if kind == "grouped" else 0.2))
+    by_memory = (target.smem_bytes + KIB) // (c.smem_bytes + KIB)
+    by_registers = REGISTERS_PER_SM // (c.threads * 8 * np.ceil(c.registers / 8))
+    together = np.minimum(np.maximum(1, np.minimum(by_memory, by_registers)), per_sm)
+    issuers = np.where(pingpong, 1, c.consumers) * together
 
-    arithmetic = 2 * m * n * config.tile_k / hardware.flops_per_clock(problem.dtype)
-    if issuers < 2 and (config.promotes or config.dtype == "f64"):
-        arithmetic *= 1.35  # nobody fills the tensor cores while the one consumer adds or loads
-    rereads = {"f32": 3, "f64": 4}.get(config.dtype, 1) * m / 64
-    step = soft_max(
+    m, n, row_bytes = c.tile_m, c.tile_n, c.tile_k * size
+    if kind == "grouped":
+        step = np.maximum(c.width_step, 1)
+        n = np.where(c.width_step > 0, _covers(problem, step) * step / down, n)
+        loaded_m, loaded_n = m, n
+    else:  # rows beyond the edge are not loaded
+        used = problem.batch * problem.m / down, problem.n / across
+        loaded_m = np.where(exchange, used[1], used[0]) / c.cluster_m
+        loaded_n = np.where(exchange, used[0], used[1]) / c.cluster_n
+    outputs = loaded_m * loaded_n
+    loaded_n = loaded_n * c.first.parts_n
+    fetched = (loaded_m / c.cluster_n + loaded_n / c.cluster_m) * row_bytes
+
+    arithmetic = 2 * m * n * c.tile_k / hardware.flops_per_clock(problem.dtype)
+    if c.first.promotes or problem.dtype == "f64":
+        # Nobody fills the tensor cores while a lone consumer adds or loads.
+        arithmetic = arithmetic * np.where(issuers < 2, 1.35, 1)
+    rereads = {"f32": 3, "f64": 4}.get(problem.dtype, 1) * m / 64
+    limits = (
         arithmetic,
         m / 64 * row_bytes / 32 * fit.instruction_clocks / issuers,
         (m + rereads * n) * row_bytes / fit.smem_rate,
-        fetched * min(blocks, sms) / fit.l2_rate,
+        fetched * np.minimum(blocks, sms) / fit.l2_rate,
         (loaded_m + loaded_n) * row_bytes / fit.inbound_rate,
-        fit.latency / (config.stage_count - 1) / together,
-        sharpness=8,
+        fit.latency / (c.stage_count - 1) / together,
     )
-    step += fetched * fit.fetch_energy + fit.step_clocks
-    step += fit.fragment_clocks * (config.size > 2)
-    steps = math.ceil(cover.depth / config.tile_k / config.split_k)
+    step = _soft_max(limits, 8) + fetched * fit.fetch_energy + fit.step_clocks
+    step += fit.fragment_clocks * (size > 2)
+    steps = np.ceil(depth / c.tile_k / c.split_k)
 
     # Straight from registers, 16-bit outputs fill only half of each sector that they touch.
-    rate = fit.staged_rate if config.staged_store or config.size > 2 else fit.direct_rate
-    ending = fit.ending_clocks + loaded_m * loaded_n / config.parts_n / rate / config.split_k
-    ending += config.partials_bytes / fit.partials_rate
-    hidden = (config.pingpong or together >= 2) and config.size <= 2
-    clocks = per_sm * steps * step + (0 if hidden else (per_sm - 1) * ending)
-    if problem.kind == "trmm":
-        clocks = max(clocks, cover.longest / config.tile_k * step)
+    rate = np.where((c.staged_store > 0) | (size > 2), fit.staged_rate, fit.direct_rate)
+    ending = fit.ending_clocks + outputs / rate / c.split_k + c.partials_bytes / fit.partials_rate
+    hidden = (pingpong | (together >= 2)) & (size <= 2)
+    clocks = per_sm * steps * step + np.where(hidden, 0, (per_sm - 1) * ending)
+    if kind == "trmm":
+        clocks = np.maximum(clocks, problem.k / c.tile_k * step)
     clock_mhz = hardware.clock_mhz * fit.clock_share
-    busy_us = clocks / clock_mhz * min(1, blocks / per_sm / hardware.sms) ** fit.idle_relief
+    busy_us = clocks / clock_mhz * np.minimum(1, blocks / per_sm / hardware.sms) ** fit.idle_relief
     streaming_us = memory_us(problem, hardware) * fit.memory_share
     fixed_us = ending / clock_mhz + fit.launch_us + fit.cluster_us * (cluster > 1)
-    time_us = soft_max(busy_us, streaming_us, sharpness=fit.overlap) + fixed_us
+    time_us = _soft_max((busy_us, streaming_us), fit.overlap) + fixed_us
     # With one tile a block, ping-pong is a lone consumer and an idle one: nothing new to try.
-    return time_us * (1.1 if config.pingpong and per_sm <= 1 else 1)
+    return np.asarray(time_us * np.where(pingpong & (per_sm <= 1), 1.1, 1))

@@ -1,0 +1,29 @@
+"""Choosing a problem's winner. Screening is too short and too noisy to do that."""
+
+from tiletune.space.families import find_family
+from tiletune.studies.records import History, TrialRecord
+
+FASTEST_FINALISTS, OTHER_FINALISTS = 4, 4
+OUTPACED = 1.1  # times the best score; no final has made up so much
+
+
+def finalists(history: History) -> list[TrialRecord]:
+    """The fastest kernels, and then the fastest of other niches, each with its best launch.
+
+    Screening is in short bursts. Under the sustained load of a final the power cap bites harder,
+    and another shape of tile may win.
+    """
+    ranked = history.ranked
+    best_launches = {trial.kernel.kernel: trial for trial in reversed(ranked)}
+    chosen: list[TrialRecord] = []
+    niches = set()
+    for trial in sorted(best_launches.values(), key=lambda trial: trial.result.score_us):
+        if trial.result.score_us > OUTPACED * ranked[0].result.score_us:
+            break
+        if (config := trial.kernel.known_config) is None:
+            continue
+        niche = (config.family, find_family(config.family).niche(config))
+        if len(chosen) < FASTEST_FINALISTS or niche not in niches:
+            chosen.append(trial)
+            niches.add(niche)
+    return chosen[: FASTEST_FINALISTS + OTHER_FINALISTS]

@@ -1,0 +1,155 @@
+"""Our own sampler: the cost model, corrected by what has been measured."""
+
+import heapq
+import itertools
+import math
+import random
+from collections.abc import Iterable, Iterator, Sequence
+
+from tiletune.space.config import Config
+from tiletune.space.enumeration import Space
+from tiletune.space.ranking import Candidate, candidates, rank
+from tiletune.space.target import Hardware
+from tiletune.studies.experience import Experience
+from tiletune.studies.sampler import Allowance, RowSampler
+from tiletune.studies.surrogate import Surrogate
+
+# For kernels that build within so many seconds: the share of the trials by the end of each round
+# that may build. A round of nvcc takes as long as a thousand trials, so it gets few.
+ROUNDS = ((1.0, (0.2, 0.4, 0.6, 0.8)), (8.0, (0.4, 0.7)), (math.inf, (0.4,)))
+LATER_BATCHES = 4  # of rows that need no build
+POOL = 600  # the best-ranked kernels, among which the surrogate chooses
+BORROWED = 5  # of each similar problem's fastest rows, whatever the model thinks of them
+RELAUNCHED = 4  # the fastest kernels, whose other launches may be chosen
+BUILD_PRICE = 0.003  # a kernel must promise this much more for each second of its build
+
+
+class ModelSampler(RowSampler):
+    """Works in rounds. The early ones choose among all rows, and the later among built kernels."""
+
+    def __init__(
+        self,
+        spaces: Sequence[Space],
+        hardware: Hardware,
+        experience: Experience,
+        trials: int,
+        seed: int,
+        first: Iterable[Config] = (),
+    ) -> None:
+        super().__init__(spaces, first)
+        self._trials, self._seed = trials, seed
+        self._families = {
+            name: _FamilySearch(space, hardware, experience, trials)
+            for name, space in self.spaces.items()
+        }
+        cheapest_s = min(space.family.build_s for space in spaces)
+        shares = next(shares for most_s, shares in ROUNDS if cheapest_s <= most_s)
+        self._round_ends = [math.ceil(trials * share) for share in shares]
+
+    def observe(self, config: Config, score_us: float | None) -> None:
+        super().observe(config, score_us)
+        if config.family in self._families:
+            self._families[config.family].observe(config, score_us)
+
+    def _propose(self, allowance: Allowance) -> list[Config]:
+        done = len(self.scores_us)
+        end = next((end for end in self._round_ends if end > done), None)
+        if end is not None and (batch := self._choose(end - done, allowance, may_build=True)):
+            return batch
+        count = math.ceil(max(1, self._trials - self._round_ends[-1]) / LATER_BATCHES)
+        return self._choose(count, allowance, may_build=False) or self._choose(
+            count, allowance, may_build=True
+        )
+
+    def _choose(self, count: int, allowance: Allowance, may_build: bool) -> list[Config]:
+        """The models of two families need not agree, so an untried family gets a share."""
+        rng = random.Random(f"{self._seed}/{len(self.scores_us)}")
+        streams = [
+            family.hopeful(self.scores_us, allowance.built, may_build, rng)
+            for family in self._families.values()
+        ]
+        cheapness = [family.space.family.build_s**-0.5 for family in self._families.values()]
+        offered: list[Iterable[tuple[float, Candidate]]] = [
+            itertools.islice(stream, math.ceil(count * share / sum(cheapness)))
+            for stream, share, family in zip(
+                streams, cheapness, self._families.values(), strict=True
+            )
+            if not family.tried_kernels
+        ]
+        offered.append(heapq.merge(*streams, key=lambda pair: -pair[0]))
+        batch: list[Config] = []
+        left_s = allowance.build_s
+        for _, candidate in itertools.chain.from_iterable(offered):
+            config = candidate.config
+            cost_s = self.spaces[config.family].family.build_s
+            cost_s *= config.kernel_name not in allowance.built
+            if cost_s <= left_s or not (batch or any(self.scores_us.values())):
+                batch.append(config)
+                left_s = max(0, left_s - cost_s)
+            if len(batch) == count:
+                break
+        return batch
+
+
+class _FamilySearch:
+    """One space's candidates, and what has been learned of them."""
+
+    def __init__(
+        self, space: Space, hardware: Hardware, experience: Experience, trials: int
+    ) -> None:
+        self.space, self._hardware, self._experience = space, hardware, experience
+        self.tried_kernels: set[str] = set()
+        self._pool = rank([space], hardware, max(POOL, trials))
+        self._surrogate = Surrogate(space)
+        self._lesson = experience.begin(space)
+        self._unlearned: list[tuple[Config, float]] = []
+        self._launches: dict[str, list[Candidate]] = {}
+
+    def observe(self, config: Config, score_us: float | None) -> None:
+        self.tried_kernels.add(config.kernel_name)
+        if score_us is not None:
+            self._unlearned.append((config, score_us))
+
+    def hopeful(
+        self,
+        tried: dict[Config, float | None],
+        built: set[str],
+        may_build: bool,
+        rng: random.Random,
+    ) -> Iterator[tuple[float, Candidate]]:
+        """Untried rows, the most promising first."""
+        configs = [config for config, _ in self._unlearned]
+        estimated = candidates(self.space, configs, self._hardware)
+        self._lesson.trials += zip(estimated, (us for _, us in self._unlearned), strict=True)
+        self._unlearned.clear()
+
+        near = self._experience.near(self.space, self._lesson)
+        fastest = (c.config for lesson in near for c, _ in lesson.digest()[:BORROWED])
+        borrowed = candidates(self.space, list(filter(self.space.holds, fastest)), self._hardware)
+        kernels = {c.config.kernel_name: c for c in (*self._pool, *reversed(borrowed))}
+        options = [
+            candidate
+            for name, candidate in kernels.items()
+            if name not in self.tried_kernels and (may_build or name in built)
+        ]
+        if not (options := options + self._other_launches(tried)):
+            return iter(())
+        best_us = min(filter(None, tried.values()), default=None)
+        price = BUILD_PRICE * self.space.family.build_s
+        prices = [price * (c.config.kernel_name not in built) for c in options]
+        return self._surrogate.choose([self._lesson, *near], options, prices, best_us, rng)
+
+    def _other_launches(self, tried: dict[Config, float | None]) -> list[Candidate]:
+        """Of the fastest kernels that still have some."""
+        ordered = sorted(self._lesson.trials, key=lambda trial: trial[1])
+        kernels = {candidate.config.kernel_name: candidate.config for candidate, _ in ordered}
+        left = (
+            [c for c in self._launches_of(k) if c.config not in tried] for k in kernels.values()
+        )
+        return [c for some in itertools.islice(filter(None, left), RELAUNCHED) for c in some]
+
+    def _launches_of(self, kernel: Config) -> list[Candidate]:
+        if kernel.kernel_name not in self._launches:
+            rows = self.space.launches(kernel) if self.space.holds(kernel) else []
+            self._launches[kernel.kernel_name] = candidates(self.space, rows, self._hardware)
+        return self._launches[kernel.kernel_name]

@@ -1,0 +1,55 @@
+"""Recordings: whole studies as one small file, for sharing and for replays."""
+
+import json
+import lzma
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from tiletune.codegen.files import replace_file
+from tiletune.errors import TiletuneError
+from tiletune.serving.format import FORMAT_VERSION, require_known_format
+from tiletune.studies.records import History
+from tiletune.studies.saved import MALFORMED
+from tiletune.studies.store import Store
+
+
+def read_histories(folder):  # TEMP
+    with Store(folder) as store:
+        return store.histories
+
+
+SUFFIX = ".json.xz"
+EXAMPLE = Path(__file__).with_name(f"example{SUFFIX}")
+MOST_BYTES = 512 << 20  # unpacked
+DIGITS = 5  # of a time or an error; the rest is noise, and would double the file
+
+
+def load_histories(path: Path) -> list[History]:
+    """The studies of a run's folder, or of a recording."""
+    if not (path.is_file() and path.name.endswith(SUFFIX)):
+        return read_histories(path)
+    try:
+        with lzma.open(path) as file:
+            text = file.read(MOST_BYTES + 1)
+        if len(text) > MOST_BYTES:
+            raise TiletuneError(f"{path} unpacks to over {MOST_BYTES >> 20} MiB; split it")
+        content = json.loads(text)
+        require_known_format(content["format_version"], path)
+        return [History.from_json(study) for study in content["studies"]]
+    except (lzma.LZMAError, EOFError, *MALFORMED):
+        raise TiletuneError(f"{path} is damaged, or is no recording; fetch it again") from None
+
+
+def write_recording(histories: Sequence[History], path: Path) -> None:
+    studies = []
+    for history in histories:
+        study = asdict(history) | {"problem": history.problem.to_row()}
+        study["screened"] = json.loads(json.dumps(study["screened"]), parse_float=_rounded)
+        studies.append(study)
+    text = json.dumps({"format_version": FORMAT_VERSION, "studies": studies}, separators=(",", ":"))
+    replace_file(path, lzma.compress(text.encode()))
+
+
+def _rounded(text: str) -> float:
+    return float(f"{float(text):.{DIGITS}g}")

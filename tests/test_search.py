@@ -1,0 +1,208 @@
+"""The samplers and the schedule, on made-up times."""
+
+import statistics
+import threading
+import time
+from collections import Counter
+
+import pandas as pd
+import pytest
+from synthetic import NARROWED, TARGET, SyntheticEvaluator, run_synthetic
+
+from tiletune import Problem, TiletuneError
+from tiletune.codegen.artifact import Artifact
+from tiletune.runner.result import Result, Status
+from tiletune.runner.timing import drifts
+from tiletune.space.families import FAMILIES, legal_spaces
+from tiletune.space.rules import broken_rules
+from tiletune.space.target import TARGETS
+from tiletune.studies.experience import Experience
+from tiletune.studies.model_sampler import ModelSampler
+from tiletune.studies.plain_samplers import every_row, shuffled_rows
+from tiletune.studies.progress import Progress
+from tiletune.studies.sampler import Allowance
+from tiletune.studies.strategy import DEFAULT_TRIALS, SAMPLERS, Strategy
+
+GEMM = Problem.gemm(48, 4096, 4096)
+EXPERTS = Problem.experts(256, 1024, 512, 16)
+H100 = TARGETS["sm90"].typical
+HOPPER = {"narrowed": {}, "arch": "sm90"}
+TINY = NARROWED | {"tile_m": (64,), "tile_n": (64,), "warp_m": (32,), "warp_n": (32,)}
+TINY |= {"warp_k": (32,), "instruction_k": (16,)}
+
+
+def table(folder, name):
+    return pd.read_parquet(folder / f"{name}.parquet")
+
+
+class Exact(SyntheticEvaluator):
+    """Every kernel works, and screening sees its true time."""
+
+    def evaluate(self, problem, config, standing):
+        self.evaluated.append((problem, config))
+        built = Artifact(config.kernel_name, "0" * 32, "nowhere.so", 128, 0, 1.0)
+        return built, Result(Status.OK, samples_us=(self.true_us(config),) * 3, error=1e-3)
+
+
+def favoured(config):
+    return not config.exchange and config.tile_k == 128
+
+
+class Surprising(Exact):
+    """The cost model does not know which kernels are favoured, so only trials can tell."""
+
+    @staticmethod
+    def true_us(config):
+        estimate = FAMILIES["wgmma"].predict_us(config, GEMM, H100)
+        return estimate * (0.9 if favoured(config) else 1)
+
+
+def favoured_share(evaluated):
+    return statistics.mean(favoured(config) for _, config in evaluated)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_no_trial_is_illegal_or_a_repeat_even_after_a_resume(tmp_path, sampler):
+    evaluator = run_synthetic(tmp_path, [GEMM, EXPERTS], trials=18, sampler=sampler)
+    run_synthetic(tmp_path, [GEMM, EXPERTS], 30, evaluator, sampler=sampler)
+    assert len(set(evaluator.evaluated)) == len(evaluator.evaluated) == 60
+    for problem, config in evaluator.evaluated:
+        assert not broken_rules(FAMILIES[config.family].rules, config, TARGET, problem)
+    prepared = {config.kernel_name for config in evaluator.prepared}
+    assert {config.kernel_name for _, config in evaluator.evaluated} == prepared
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_a_small_space_is_exhausted(tmp_path, sampler):
+    evaluator = run_synthetic(tmp_path, [EXPERTS], 1000, narrowed=TINY, sampler=sampler)
+    launches = table(tmp_path, "trials").groupby(["kernel", "status"]).size()
+    assert len(launches) == 2 * 2  # stages, exchange
+    for (_, status), count in launches.items():
+        gives_up = sampler == "model" and status != "ok"
+        assert count == (1 if gives_up else 3), "each grid_waves"
+    assert len(set(evaluator.evaluated)) == launches.sum()
+
+
+def test_grid_has_no_limit_of_its_own(tmp_path):
+    narrowed = TINY | {"stages": (2, 3, 4, 5, 6, 8)}
+    rows = set(every_row(legal_spaces(GEMM, TARGET, narrowed=narrowed)))
+    evaluator = run_synthetic(tmp_path, [GEMM], None, narrowed=narrowed, sampler="grid")
+    assert len(evaluator.evaluated) == len(rows) > DEFAULT_TRIALS
+    assert {config for _, config in evaluator.evaluated} == rows
+
+
+def test_random_rows_are_uniform_and_follow_the_seed():
+    spaces = legal_spaces(EXPERTS, TARGET, narrowed=TINY)
+    rows = list(every_row(spaces))
+    assert Counter(shuffled_rows(spaces, 1)) == Counter(rows)
+    assert list(shuffled_rows(spaces, 1)) == list(shuffled_rows(spaces, 1))
+    firsts = Counter(next(shuffled_rows(spaces, seed)) for seed in range(100 * len(rows)))
+    assert all(70 < firsts[row] < 130 for row in rows)
+
+
+def test_later_rounds_follow_what_was_measured(tmp_path):
+    evaluator = run_synthetic(tmp_path, [GEMM], 60, Surprising(), **HOPPER)
+    assert favoured_share(evaluator.evaluated[:12]) < 0.6 < favoured_share(evaluator.evaluated[12:])
+    assert favoured(table(tmp_path, "best").iloc[0])
+    assert len({config.kernel_name for _, config in evaluator.evaluated}) < 60, "some relaunches"
+
+
+def test_an_earlier_study_steers_the_first_round_and_lends_no_time(tmp_path):
+    run_synthetic(tmp_path / "earlier", [GEMM], 40, Surprising(), **HOPPER)
+    similar, warm_start = Problem.gemm(40, 4096, 4096), (tmp_path / "earlier",)
+    cold = run_synthetic(tmp_path / "cold", [similar], 40, Surprising(), **HOPPER)
+    warm = run_synthetic(
+        tmp_path / "warm", [similar], 40, Surprising(), warm_start=warm_start, **HOPPER
+    )
+    assert favoured_share(cold.evaluated[:8]) < favoured_share(warm.evaluated[:8])
+    assert favoured(warm.evaluated[0][1])
+    assert len(table(tmp_path / "warm", "trials")) == len(warm.evaluated) == 40
+
+    same = run_synthetic(
+        tmp_path / "same", [GEMM], 3, Surprising(), sampler="random", warm_start=warm_start, **HOPPER
+    )
+    assert same.evaluated[0][1].key == table(tmp_path / "earlier", "best")["config"][0]
+
+
+def test_a_problem_learns_from_the_others_of_its_run():
+    experience, samplers = Experience(), []
+    for m in (48, 40):
+        spaces = legal_spaces(Problem.gemm(m, 4096, 4096), TARGETS["sm90"])
+        samplers.append(ModelSampler(spaces, H100, experience, 40, seed=0))
+    allowance = Allowance(40, set(), float("inf"))
+    before = samplers[1].plan(allowance)
+    for _ in range(4):
+        for config in samplers[0].plan(allowance):
+            samplers[0].observe(config, Surprising.true_us(config))
+    after = samplers[1].plan(allowance)
+    assert favoured_share(enumerate(before)) < 0.6 < favoured_share(enumerate(after))
+
+
+def test_builds_are_weighed_and_kept_within_the_time():
+    spaces = legal_spaces(GEMM, TARGETS["sm90"], ("wgmma", "cutlass2x"))
+    sampler = ModelSampler(spaces, H100, Experience(), 80, seed=0)
+    families = Counter(c.family for c in sampler.plan(Allowance(80, set(), float("inf"))))
+    assert families["wgmma"] > families["cutlass2x"] > 0
+    tight = sampler.plan(Allowance(80, set(), 3.0))
+    assert [config.family for config in tight] == ["wgmma"] * 6
+    built = {config.kernel_name for config in tight}
+    assert {config.kernel_name for config in sampler.plan(Allowance(80, built, 0.0))} >= built
+
+
+def test_the_search_stops_at_the_floor_unless_trials_are_given(tmp_path):
+    class AtTheFloor(Exact):
+        true_us = staticmethod(lambda config: H100.roofline_us(GEMM))
+
+    assert len(run_synthetic(tmp_path / "a", [GEMM], None, AtTheFloor(), **HOPPER).evaluated) < 20
+    assert not run_synthetic(tmp_path / "a", [GEMM], None, AtTheFloor(), **HOPPER).evaluated
+    assert len(run_synthetic(tmp_path / "b", [GEMM], 30, AtTheFloor(), **HOPPER).evaluated) == 30
+
+
+def test_a_spent_time_still_gives_each_problem_a_winner(tmp_path):
+    progress = Progress(deadline=time.monotonic())
+    evaluator = run_synthetic(tmp_path, [GEMM, EXPERTS], progress=progress)
+    assert len(evaluator.evaluated) < 10
+    assert len(table(tmp_path, "best")) == 2
+
+
+def test_equal_finalists_go_by_a_fixed_rule(tmp_path):
+    class Equal(Exact):
+        true_us = staticmethod(lambda config: 50 + hash(config.key) % 10 / 1000)
+
+    evaluator = run_synthetic(tmp_path, [GEMM], evaluator=Equal())
+    assert table(tmp_path, "best")["config"][0] == min(c.key for c in evaluator.compared[0])
+
+
+def test_a_moving_clock_does_not_pick_the_winner():
+    clocks = [1.0, 1.0, 1.1, 1.3, 1.3]
+    fast, slow = [10 * clock for clock in clocks], [10.2 * clock for clock in clocks]
+    fast[2] = 12.0  # the clock sank between the two
+    assert statistics.median(fast) > statistics.median(slow)
+    scores = [
+        statistics.median(s) / d for s, d in zip((fast, slow), drifts([fast, slow]), strict=True)
+    ]
+    assert scores[1] / scores[0] == pytest.approx(1.02)
+
+
+def test_each_problem_stays_on_one_gpu_and_all_gpus_work(tmp_path):
+    together = threading.Barrier(2, timeout=60)
+
+    class Meeting(SyntheticEvaluator):
+        def evaluate(self, *arguments):
+            if not self.evaluated:
+                together.wait()
+            return super().evaluate(*arguments)
+
+    problems = [Problem.gemm(m, 512, 512) for m in (16, 32, 48, 64, 80)]
+    gpus = run_synthetic(tmp_path, problems, 6, [Meeting(), Meeting()])
+    first, second = ({problem for problem, _ in gpu.evaluated} for gpu in gpus)
+    assert first | second == set(problems)
+    assert not first & second
+    assert [len(gpu.compared) for gpu in gpus] == [len(first), len(second)]
+
+
+def test_bad_strategies_are_refused(tmp_path):
+    with pytest.raises(TiletuneError, match="tpe"):
+        Strategy(sampler="bayes")
+    with pytest.raises(TiletuneError, match="does not exist"):
+        Strategy(warm_start=(tmp_path / "nothing",))
