@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tiletune.codegen.artifact import Artifact
-from tiletune.codegen.builder import Builder
+from tiletune.runner.evaluator import Builds
 from tiletune.space.problem import Problem
 from tiletune.space.ranking import Candidate
 from tiletune.studies.records import KernelRecord
@@ -13,7 +13,7 @@ MOST_BUILT = 8
 
 
 def predict_winners(
-    ranked: Mapping[Problem, Sequence[Candidate]], builder: Builder, capability: int
+    ranked: Mapping[Problem, Sequence[Candidate]], builder: Builds, capability: int
 ) -> dict[Problem, KernelRecord]:
     """For each problem, the best-ranked kernel that builds, and does so without spilling."""
     winners: dict[Problem, KernelRecord] = {}

@@ -11,13 +11,7 @@ from tiletune.errors import TiletuneError
 from tiletune.serving.format import FORMAT_VERSION, require_known_format
 from tiletune.studies.records import History
 from tiletune.studies.saved import MALFORMED
-from tiletune.studies.store import Store
-
-
-def read_histories(folder):  # TEMP
-    with Store(folder) as store:
-        return store.histories
-
+from tiletune.studies.store import read_histories
 
 SUFFIX = ".json.xz"
 EXAMPLE = Path(__file__).with_name(f"example{SUFFIX}")

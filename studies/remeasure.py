@@ -1,14 +1,11 @@
 """Building and timing a study's winners again, here, to see whether they still hold."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tiletune.codegen.builder import Builder
-from tiletune.codegen.cache import Cache
 from tiletune.errors import TiletuneError
-from tiletune.runner.client import Worker
-from tiletune.runner.evaluator import Evaluator, LiveEvaluator
+from tiletune.runner.evaluator import Evaluator
 from tiletune.runner.result import Comparison, Result
 from tiletune.space.families import config_from_key, find_family
 from tiletune.space.problem import Problem
@@ -16,6 +13,7 @@ from tiletune.space.rules import broken_rules
 from tiletune.space.target import Target
 from tiletune.studies.machine import find_machine
 from tiletune.studies.records import History
+from tiletune.studies.site import live_evaluators
 
 MOST_DRIFT = 0.05
 
@@ -55,14 +53,16 @@ class Remeasured:
         }
 
 
-def remeasure_here(histories: Sequence[History]) -> tuple[str, list[Remeasured]]:
+def remeasure_here(
+    histories: Sequence[History], note: Callable[[str], None]
+) -> tuple[str, list[Remeasured]]:
     """The GPU's name, and each winner on it. The study is left as it is."""
     if not any(history.winner for history in histories):
         raise TiletuneError("the study has no winner to time again; run `tune run` first")
     if (device := (machine := find_machine(histories[0].environment["arch"])).device) is None:
         raise TiletuneError(f"--remeasure needs a GPU, but {machine.absence}; run `tune doctor`")
-    with Builder(machine.toolchain(), Cache()) as builder, Worker(device) as worker:
-        return device.name, remeasure(histories, machine.target, LiveEvaluator(builder, worker))
+    with live_evaluators(machine, note) as evaluators:
+        return device.name, remeasure(histories, machine.target, evaluators[0])
 
 
 def remeasure(

@@ -119,7 +119,13 @@ def test_an_earlier_study_steers_the_first_round_and_lends_no_time(tmp_path):
     assert len(table(tmp_path / "warm", "trials")) == len(warm.evaluated) == 40
 
     same = run_synthetic(
-        tmp_path / "same", [GEMM], 3, Surprising(), sampler="random", warm_start=warm_start, **HOPPER
+        tmp_path / "same",
+        [GEMM],
+        3,
+        Surprising(),
+        sampler="random",
+        warm_start=warm_start,
+        **HOPPER,
     )
     assert same.evaluated[0][1].key == table(tmp_path / "earlier", "best")["config"][0]
 

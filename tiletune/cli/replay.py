@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -116,7 +117,7 @@ def _remeasure(source: Path, as_json: bool) -> None:
     from tiletune.studies.recordings import load_histories
     from tiletune.studies.remeasure import MOST_DRIFT, remeasure_here
 
-    device, winners = remeasure_here(load_histories(source))
+    device, winners = remeasure_here(load_histories(source), partial(print, file=sys.stderr))
     if as_json:
         print_json(each.to_row() | {"device": device} for each in winners)
     else:
