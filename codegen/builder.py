@@ -1,25 +1,24 @@
 """Building kernels in parallel, several to a file, through the cache."""
 
-import itertools
-import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tiletune.codegen import nvcc, nvrtc
 from tiletune.codegen.artifact import Artifact, BuildFailure
+from tiletune.codegen.batching import file_memory_bytes, plan_files
 from tiletune.codegen.cache import Cache, content_hash
-from tiletune.codegen.host import parallel_jobs
+from tiletune.codegen.host import MemoryBudget, parallel_jobs
 from tiletune.codegen.processes import ProcessGroup
 from tiletune.codegen.render import render, render_launcher
 from tiletune.codegen.toolchain import Toolchain
 from tiletune.errors import TiletuneError
 from tiletune.space.config import Config
-from tiletune.space.families import FAMILIES, find_family
+from tiletune.space.families import find_family
 from tiletune.space.family import Family
 
 Built = Artifact | BuildFailure
@@ -49,7 +48,8 @@ class Builder:
 
     def __init__(self, toolchain: Toolchain, cache: Cache, jobs: int | None = None) -> None:
         self.toolchain = toolchain
-        self.jobs = jobs or parallel_jobs(max(f.build_memory_bytes for f in FAMILIES.values()))
+        self.jobs = jobs or parallel_jobs(Family.build_memory_bytes)
+        self._memory = MemoryBudget()
         self._identity = toolchain.identity
         self._cache = cache
         self._known: dict[tuple[str, int], _Job] = {}
@@ -57,31 +57,37 @@ class Builder:
         self._pool = ThreadPoolExecutor(self.jobs, thread_name_prefix="build")
         self._nvrtc = nvrtc.Pool(self._processes)
         self._launcher_lock = threading.Lock()
+        self._submitting = threading.Lock()
         self._closed = False
 
     def submit(self, configs: Iterable[Config], capability: int) -> list[Future[Built]]:
         """Start building for a compute capability, the earlier configurations first."""
-        futures = []
-        missing: dict[tuple[str, str], list[_Job]] = defaultdict(list)
-        for config in configs:
-            job = self._known.get((config.kernel_name, capability))
-            if job is None:
-                job = _Job(config, capability, self.kernel_hash(config, capability))
-                self._known[config.kernel_name, capability] = job
-                if found := self._cache.find(job.hash):
-                    job.cached = True
-                    job.future.set_result(found)
-                else:
-                    missing[config.family, config.problem].append(job)
-            futures.append(job.future)
-        for family, batch in self._batches(missing):
-            self._pool.submit(self._run, family, batch)
+        futures, missing = [], []
+        with self._submitting:
+            for config in configs:
+                job = self._known.get((config.kernel_name, capability))
+                if job is None:
+                    job = _Job(config, capability, self.kernel_hash(config, capability))
+                    self._known[config.kernel_name, capability] = job
+                    if found := self._cache.find(job.hash):
+                        job.cached = True
+                        job.future.set_result(found)
+                    else:
+                        missing.append(config)
+                futures.append(job.future)
+            if self._closed:
+                self._cancel()
+                return futures
+            for file in plan_files(missing, self.jobs, self._memory.total_bytes):
+                batch = [self._known[config.kernel_name, capability] for config in file]
+                self._pool.submit(self._run, find_family(file[0].family), batch)
         return futures
 
     def kernel_hash(self, config: Config, capability: int) -> str:
         """The kernel's address in the cache. Its neighbours in a file have no part in it."""
         family = find_family(config.family)
-        parts = [render(family, [config]), self._identity, *nvcc.flags(capability)]
+        parts = [render(family, [config]), self._identity]
+        parts += nvcc.flags(capability, family.arch_specific)
         if family.launcher:
             parts += [render_launcher(family.launcher), nvrtc.version(), *nvrtc.flags(capability)]
         return content_hash(*parts)
@@ -89,7 +95,7 @@ class Builder:
     def counts(self) -> BuildCounts:
         tally: dict[str, int] = defaultdict(int)
         for job in list(self._known.values()):
-            if not job.future.done():
+            if not job.future.done() or job.future.cancelled():
                 tally["pending"] += 1
             elif job.future.exception() or isinstance(job.future.result(), BuildFailure):
                 tally["failed"] += 1
@@ -98,11 +104,13 @@ class Builder:
         return BuildCounts(**tally)
 
     def close(self) -> None:
-        """Stop at once. Finished kernels stay in the cache."""
-        self._closed = True
+        """Stop at once. Finished kernels stay in the cache, and the others are cancelled."""
+        with self._submitting:
+            self._closed = True
         self._processes.close()
         self._pool.shutdown(cancel_futures=True)
         self._nvrtc.close()
+        self._cancel()
 
     def __enter__(self) -> Self:
         return self
@@ -110,24 +118,15 @@ class Builder:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _batches(
-        self, groups: Mapping[tuple[str, str], list[_Job]]
-    ) -> Iterator[tuple[Family[Any], list[_Job]]]:
-        """As few files as fill whole rounds of the pool: each costs a parse of the headers."""
-        files = {
-            key: math.ceil(len(jobs) / find_family(key[0]).kernels_per_file)
-            for key, jobs in groups.items()
-        }
-        for _ in range(-sum(files.values()) % self.jobs):  # split the fullest for the idle cores
-            files[max(files, key=lambda key: len(groups[key]) / files[key])] += 1
-        for key, jobs in groups.items():
-            bounds = {len(jobs) * index // files[key] for index in range(files[key] + 1)}
-            for start, end in itertools.pairwise(sorted(bounds)):
-                yield find_family(key[0]), jobs[start:end]
+    def _cancel(self) -> None:
+        for job in list(self._known.values()):
+            if not job.future.done() and job.future.cancel():
+                job.future.set_running_or_notify_cancel()  # wakes `wait` and `as_completed` too
 
     def _run(self, family: Family[Any], batch: Sequence[_Job]) -> None:
         try:
-            self._build(family, batch)
+            with self._memory.lend(file_memory_bytes(family, len(batch))):
+                self._build(family, batch)
         except Exception as error:
             for job in batch:
                 if not job.future.done():
@@ -142,7 +141,14 @@ class Builder:
         if family.launcher:
             compiled = self._nvrtc.compile(source, capability)
         else:
-            compiled = nvcc.compile_library(self.toolchain, source, capability, self._processes)
+            compiled = nvcc.compile_library(
+                self.toolchain,
+                source,
+                capability,
+                self._processes,
+                family.arch_specific,
+                family.in_halves,
+            )
         if compiled.binary is not None:
             share_s = (time.monotonic() - started) / len(batch)
             library = self._cache.add_file(compiled.binary, ".cubin" if family.launcher else ".so")
@@ -176,6 +182,8 @@ class Builder:
             if isinstance(found := self._cache.find(key), Artifact):
                 return found.library
             compiled = nvcc.compile_library(self.toolchain, source, capability, self._processes)
+            if compiled.binary is None and not (nvcc.diagnostic(compiled.log) or self._closed):
+                compiled = nvcc.compile_library(self.toolchain, source, capability, self._processes)
             if compiled.binary is None:
                 raise TiletuneError(
                     f"cannot build the launcher: {compiled.log.strip()[-600:]}\nRun `tune doctor`"

@@ -2,7 +2,9 @@
 
 import math
 import os
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -29,3 +31,26 @@ def usable_memory_bytes() -> int:
 
 def parallel_jobs(bytes_each: int) -> int:
     return max(1, min(usable_cores(), usable_memory_bytes() // bytes_each))
+
+
+class MemoryBudget:
+    """The free memory, lent to compilers. One that needs more than all of it runs alone."""
+
+    def __init__(self) -> None:
+        self.total_bytes = usable_memory_bytes()
+        self._lent_bytes = 0
+        self._returned = threading.Condition()
+
+    @contextmanager
+    def lend(self, size: int) -> Iterator[None]:
+        with self._returned:
+            self._returned.wait_for(
+                lambda: not self._lent_bytes or self._lent_bytes + size <= self.total_bytes
+            )
+            self._lent_bytes += size
+        try:
+            yield
+        finally:
+            with self._returned:
+                self._lent_bytes -= size
+                self._returned.notify_all()

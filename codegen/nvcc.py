@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tiletune.codegen.toolchain import Toolchain
 
 TIMEOUT_S = 900
 NICENESS = 5  # the process that times kernels comes first
+LOADS_CUBINS_SINCE = (12, 8)  # the runtime's cudaLibraryLoadData
 
 
 @dataclass(frozen=True)
@@ -22,15 +24,15 @@ class Compiled:
     log: str
 
 
-def flags(capability: int) -> list[str]:
+def flags(capability: int, arch_specific: bool = False) -> list[str]:
     """The options that shape the binary. Paths are not among them."""
+    arch = f"{capability}a" if arch_specific and capability >= 90 else capability
     return [
         "-std=c++17",
         "-O1",  # of the host code; device code is always fully optimised
         "-DNDEBUG",
         "--expt-relaxed-constexpr",
-        f"-gencode=arch=compute_{capability},code=sm_{capability}",
-        "-shared",
+        f"-gencode=arch=compute_{arch},code=sm_{arch}",
         "-cudart=static",
         "-Xptxas=-v",
         # Two libraries may instantiate one template, and must not share its static variables.
@@ -41,34 +43,59 @@ def flags(capability: int) -> list[str]:
 
 
 def compile_library(
-    toolchain: Toolchain, source: str, capability: int, processes: ProcessGroup
+    toolchain: Toolchain,
+    source: str,
+    capability: int,
+    processes: ProcessGroup,
+    arch_specific: bool = False,
+    in_halves: bool = False,
 ) -> Compiled:
+    """A shared library from one source file.
+
+    With `in_halves`, nvcc builds only a cubin, and the host compiler reads the same source by
+    itself (templates/cutlass3x/halves.h). CUTLASS does not promise that it can, so a refusal of
+    the host half is answered by an ordinary build.
+    """
     with tempfile.TemporaryDirectory(prefix="tiletune-", ignore_cleanup_errors=True) as folder:
-        Path(folder, "kernels.cu").write_text(source)
         command = [
             *("nice", f"-n{NICENESS}", str(toolchain.nvcc.path)),
-            *flags(capability),
+            *flags(capability, arch_specific),
             f"-ccbin={toolchain.host_compiler}",
             f"-I{toolchain.cutlass.include}",
             f"-L{toolchain.nvcc.path.parents[1] / 'lib'}",  # the wheel has no lib64
-            *("kernels.cu", "-o", "kernels.so"),
         ]
-        process = processes.start(
-            command,
-            cwd=folder,
-            env={**os.environ, "TMPDIR": folder},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-        try:
-            log = process.communicate(timeout=TIMEOUT_S)[0].decode(errors="replace")
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
-            return Compiled(None, f"nvcc did not finish within {TIMEOUT_S} s")
-        if process.returncode:
-            return Compiled(None, log or f"nvcc ended with status {process.returncode}")
-        return Compiled(Path(folder, "kernels.so").read_bytes(), log)
+
+        def run(name: str, output: str, *options: str) -> Compiled:
+            Path(folder, name).write_text(source)
+            return _run([*command, *options, name, "-o", output], Path(folder, output), processes)
+
+        if in_halves and toolchain.nvcc.release >= LOADS_CUBINS_SINCE:
+            device = run("kernels.cu", "kernels.cubin", "-cubin")
+            if device.binary is None:
+                return device
+            host = run("host.cpp", "kernels.so", "-shared", "-Xcompiler=-fpermissive")
+            if host.binary is not None:
+                return Compiled(host.binary, device.log)
+        return run("kernels.cu", "kernels.so", "-shared")
+
+
+def _run(command: Sequence[str], output: Path, processes: ProcessGroup) -> Compiled:
+    process = processes.start(
+        command,
+        cwd=output.parent,
+        env={**os.environ, "TMPDIR": str(output.parent)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    try:
+        log = process.communicate(timeout=TIMEOUT_S)[0].decode(errors="replace")
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+        return Compiled(None, f"nvcc did not finish within {TIMEOUT_S} s")
+    if process.returncode:
+        return Compiled(None, log or f"nvcc ended with status {process.returncode}")
+    return Compiled(output.read_bytes(), log)
 
 
 def diagnostic(log: str) -> str | None:

@@ -27,8 +27,13 @@ class Nvcc:
     capabilities: frozenset[int]
 
     @property
+    def release(self) -> tuple[int, ...]:
+        """(12, 8) for 12.8.93."""
+        return tuple(map(int, self.version.split(".")[:2]))
+
+    @property
     def major(self) -> int:
-        return int(self.version.partition(".")[0])
+        return self.release[0]
 
 
 @dataclass(frozen=True)

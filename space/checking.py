@@ -54,8 +54,8 @@ _CUTLASS = {
         moves_2x.gpu_note,
     ),
     "cutlass3x": _Checker(
-        lambda keys, lenient: parsing_3x.parse_keys(Keys(keys, lenient)),
-        rules_3x.RULES,
+        lambda keys, lenient: parsing_3x.parse_written(Keys(keys, lenient)),
+        rules_3x.WRITTEN_RULES,
         moves_3x.moves,
     ),
 }

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from tiletune.space.config import Config, Value
 from tiletune.space.problem import Problem
@@ -20,8 +20,13 @@ class Family(ABC, Generic[C]):
         template: The Jinja2 template of a source file; it receives a list `kernels` of configs.
         launcher: If set, NVRTC builds each kernel to a cubin, and this is the template of the one
             host library that launches them all. Otherwise nvcc builds kernels and launchers.
+        by_request: Whether a problem goes to it only if it is asked for by name.
+        arch_specific: Whether nvcc builds for `sm_90a` and the like, with the instructions that
+            only one architecture has.
+        in_halves: Whether the template's source can be built as a host half and a device half
+            (templates/cutlass3x/halves.h), which saves a pass of nvcc's.
         kernels_per_file: The most kernels that share one run of the compiler.
-        build_memory_bytes: The peak memory of such a run.
+        build_memory_bytes: The peak memory of a run that is full.
         build_s: About what one kernel of a full file costs one core. The search tries fewer
             kernels, and more launches of each, where this is high.
     """
@@ -30,6 +35,9 @@ class Family(ABC, Generic[C]):
     rules: ClassVar[tuple[Rule, ...]]
     template: ClassVar[str]
     launcher: ClassVar[str | None] = None
+    by_request: ClassVar[bool] = False
+    arch_specific: ClassVar[bool] = False
+    in_halves: ClassVar[bool] = False
     kernels_per_file: ClassVar[int] = 1
     build_memory_bytes: ClassVar[int] = 1 << 30
     build_s: ClassVar[float] = 3.5
@@ -58,6 +66,10 @@ class Family(ABC, Generic[C]):
     def niche(self, config: C) -> Hashable:
         """Kernels of one niche perform alike, so the search does not fill its list with one."""
         return config.kernel_name
+
+    def kinship(self, config: C) -> tuple[Any, ...]:
+        """A sort key under which neighbours share the most of a compiler's work."""
+        return ()
 
     @abstractmethod
     def parse(self, keys: Mapping[str, object]) -> tuple[C, Target]:

@@ -24,6 +24,7 @@ class Hardware:
 
     def flops_per_clock(self, dtype: str) -> float:
         """One multiprocessor's peak on the fastest unit that multiplies `dtype`."""
+        dtype = DTYPES[dtype].real
         half, double = _RATES[self.arch]
         if dtype == "f64":
             return double

@@ -34,8 +34,10 @@ def planted_configs(*defects):
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
-def test_sampled_legal_rows_compile(family, cache_folder):
+@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].build_s < 10])
+def test_sampled_legal_rows_compile(name, cache_folder):
+    """cutlass3x is too slow for a sample, and has test_cutlass3x.py."""
+    family = FAMILIES[name]
     problems = [
         Problem.gemm(16, 264, 1096, bias=True),
         Problem.gemm(131, 67, 259, dtype="f16", layout="cr"),

@@ -163,7 +163,7 @@ def test_any_configuration_gets_an_answer_and_any_fix_is_legal(written):
 )
 def test_each_operator_class_has_a_space(problem, arch, asked, found):
     target = TARGETS[arch]
-    spaces = legal_spaces(problem, target, narrowed=asked and {"op_class": (asked,)})
+    spaces = legal_spaces(problem, target, ["cutlass2x"], asked and {"op_class": (asked,)})
     ranked = rank(spaces, target.typical)
     assert len(ranked) > 30
     assert f"OpClass{found}," in render(FAMILIES["cutlass2x"], [ranked[0].config])

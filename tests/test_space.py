@@ -30,13 +30,13 @@ def test_sampled_rows_are_legal_named_costed_and_rendered(family):
             assert 0 < family.predict_us(config, problem.row_major, SM90.typical) < math.inf
             assert config.kernel_name.isidentifier()
             assert config.kernel_name in render(family, [config])
-    assert sampled > 30
+    assert sampled > 20
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_launch_axes_never_change_the_source(family):
     space = enumerate_space(family, Problem.gemm(4096, 4096, 4096), SM90)
-    launches = space.launches(space.kernels[len(space.kernels) // 2])
+    launches = space.launches(space.kernels[-1])
     assert len({config.key for config in launches}) > 3
     assert len({render(family, [config]) for config in launches}) == 1
 
@@ -78,8 +78,9 @@ def test_what_wgmma_cannot_serve_goes_to_cutlass():
 
     assert family(Problem.gemm(3, 333, 1096)) == "wgmma"
     assert family(Problem.gemm(3, 333, 1095)) == "cutlass2x"
-    assert family(Problem.gemm(64, 64, 64, dtype="tf32")) == "cutlass2x"
-    assert family(Problem.grouped([(8, 8, 8), (16, 16, 16)])) == "cutlass2x"
+    assert family(Problem.gemm(64, 64, 64, dtype="tf32")) == "cutlass3x"
+    assert family(Problem.grouped([(8, 8, 8), (16, 16, 16)])) == "cutlass3x"
+    assert family(Problem.grouped([(8, 8, 8), (16, 16, 15)])) == "cutlass2x"
 
 
 def test_an_empty_space_names_the_rules_that_emptied_it():

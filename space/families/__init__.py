@@ -1,6 +1,7 @@
 """The families that tiletune knows, and the choice among them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,14 +9,19 @@ from tiletune.errors import TiletuneError, require_choice
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space, enumerate_space
 from tiletune.space.families.cutlass2x import Cutlass2x
+from tiletune.space.families.cutlass3x import Cutlass3x
 from tiletune.space.families.wgmma import Wgmma
 from tiletune.space.family import Axes, Family
 from tiletune.space.problem import Problem
 from tiletune.space.target import Target
 from tiletune.space.user_space import UserSpace
 
+PLAIN_WORD = re.compile(r"[A-Za-z0-9_.+-]{0,64}")
+
 # In order of preference: a problem goes to the first family that has a legal kernel for it.
-FAMILIES: dict[str, Family[Any]] = {family.name: family for family in (Wgmma(), Cutlass2x())}
+FAMILIES: dict[str, Family[Any]] = {
+    family.name: family for family in (Wgmma(), Cutlass3x(), Cutlass2x())
+}
 
 
 def find_family(name: str) -> Family[Any]:
@@ -24,9 +30,25 @@ def find_family(name: str) -> Family[Any]:
 
 
 def config_from_key(key: str) -> Config:
-    """The configuration with this canonical identity."""
-    values = json.loads(key)
-    config: Config = find_family(values.pop("family")).config_type(**values)
+    """The configuration with this canonical identity.
+
+    Raises:
+        TiletuneError: It is none. Keys come from files, and their values reach generated code.
+    """
+    try:
+        values = json.loads(key)
+        config: Config = find_family(values.pop("family")).config_type(**values)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise TiletuneError(
+            f"{key!r:.200} is no configuration of this version of tiletune; tune the problem again"
+        ) from None
+    for name, value in values.items():
+        word = isinstance(value, str) and PLAIN_WORD.fullmatch(value)
+        if not (word or value is None or isinstance(value, int)):
+            raise TiletuneError(
+                f"a configuration has {value!r:.80} for {name}, and not a whole number or a plain "
+                f"word; the file that holds it is damaged, so tune the problem again"
+            )
     return config
 
 
@@ -66,6 +88,8 @@ def families_for(narrowed: Axes | None, user: UserSpace | None) -> list[str]:
     """To ask for an axis, such as an operator class, is to ask for a family that has it."""
     misfits = {}
     for name, family in FAMILIES.items():
+        if family.by_request:
+            continue
         unknown = set(narrowed or ()) - set(family.config_type.names("axis", "launch"))
         misfits[name] = f"{name} has no {min(unknown)}" if unknown else user and user.misfit(family)
     if all(misfits.values()):

@@ -10,7 +10,7 @@ import typer
 from tiletune.cli import options as o
 from tiletune.errors import TiletuneError
 from tiletune.space.enumeration import Space, enumerate_space
-from tiletune.space.families import FAMILIES, families_for, find_family, legal_spaces, parse_config
+from tiletune.space.families import families_for, find_family, legal_spaces, parse_config
 from tiletune.space.keys import spell_extents
 from tiletune.space.target import find_target
 
@@ -123,11 +123,6 @@ def emit(
 
     given = read_keys(keys or [])
     verdict = check_keys(given)
-    if verdict.config.family not in FAMILIES:
-        raise TiletuneError(
-            f"{verdict.config.family} has no template, and can only be checked; use `tune check`, "
-            f"or emit with family=wgmma or api=2x"
-        )
     if not verdict.legal:
         print("This configuration is illegal:", file=sys.stderr)
         for reason in verdict.reasons:

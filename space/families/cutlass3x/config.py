@@ -1,26 +1,42 @@
-"""The arguments of a CUTLASS 3.x `CollectiveBuilder`, and what follows from them."""
+"""The arguments of CUTLASS 3.x's two `CollectiveBuilder`s, and what follows from them."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-from tiletune.space.config import Config, axis
-from tiletune.space.elements import ELEMENTS
+from tiletune.space.config import Config, axis, launch_axis
+from tiletune.space.elements import ELEMENTS, FP8
+from tiletune.space.families.cutlass3x.epilogue import staging_bytes, tma_obstacle
+from tiletune.space.target import TARGETS
 
 SCHEDULES = {
     "sm90": ("auto", "tma", "pingpong", "cooperative", "cpasync"),
     "sm100": ("auto", "1sm", "2sm"),
     "sm120": ("auto", "pingpong", "cooperative"),
 }
+EPILOGUES = ("auto", "tma", "nosmem")
+TILE_SCHEDULERS = ("default", "stream_k")
+RASTER_ORDERS = ("heuristic", "along m", "along n")  # by the value of `raster_order`
 BARRIER_BYTES = 16  # a stage's full and empty barriers
+# A bound on the rest of a kernel's SharedStorage: barriers, tensor maps, and padding to swizzles.
+BOOKKEEPING_BYTES = 2560
+
+
+class Operand(NamedTuple):
+    """An input, as the builder receives it. `name` is what the user calls it, A or B."""
+
+    name: str
+    dtype: str
+    align: int
+    k_major: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cutlass3xConfig(Config):
-    """A main loop as a user would ask the builder for it; docs/check.md explains the fields."""
+    """A kernel as a user would ask the builders for it; docs/space.md explains the fields."""
 
     family = "cutlass3x"
 
-    arch_tag: str
-    op_class: str
     dtype_a: str
     dtype_b: str
     dtype_c: str
@@ -28,11 +44,19 @@ class Cutlass3xConfig(Config):
     layout_a: str
     layout_b: str
     layout_c: str
-    m: int
-    n: int
-    k: int
+    has_bias: bool
+    has_source: bool
+    has_scales: bool
+    fast_accum: bool
 
+    arch_tag: str = axis()
+    align_a: int = axis()
+    align_b: int = axis()
+    align_c: int = axis()
+    exchange: bool = axis()
     schedule: str = axis()
+    epilogue: str = axis()
+    tile_scheduler: str = axis()
     tile_m: int = axis()
     tile_n: int = axis()
     tile_k: int = axis()
@@ -40,14 +64,31 @@ class Cutlass3xConfig(Config):
     cluster_n: int = axis()
     cluster_k: int = axis()
     stages: int = axis()
-    align_a: int = axis()
-    align_b: int = axis()
-    align_c: int = axis()
+
+    raster_order: int = launch_axis()
+    swizzle: int = launch_axis()
+    split_k: int = launch_axis()
+
+    @property
+    def label(self) -> str:
+        return (
+            f"{self.dtype_a}_{self.tile_m}x{self.tile_n}x{self.tile_k}"
+            f"_c{self.cluster_m}x{self.cluster_n}_{self.main_loop}"
+            + "_exchange" * self.exchange
+            + "_streamk" * (self.tile_scheduler == "stream_k")
+        )
 
     @property
     def size(self) -> int:
         """The bytes of an element of A or B."""
         return ELEMENTS[self.dtype_a].size
+
+    @cached_property
+    def operands(self) -> tuple[Operand, Operand]:
+        """The builder's A and B."""
+        a = Operand("A", self.dtype_a, self.align_a, self.layout_a == "row")
+        b = Operand("B", self.dtype_b, self.align_b, self.layout_b == "col")
+        return (b, a) if self.exchange else (a, b)
 
     @property
     def k_major(self) -> bool:
@@ -55,6 +96,31 @@ class Cutlass3xConfig(Config):
         return (self.layout_a, self.layout_b) == ("row", "col")
 
     @property
+    def m_major_output(self) -> bool:
+        """Whether the builder's C and D are column-major."""
+        return (self.layout_c == "col") != self.exchange
+
+    @property
+    def through_registers(self) -> bool:
+        """wgmma transposes only 16-bit operands in shared memory (`is_use_rmem_A`)."""
+        return self.arch_tag == "sm90" and self.size != 2 and not self.k_major
+
+    @property
+    def swaps_itself(self) -> bool:
+        """Whether the main loop exchanges its operands, since only the first can use registers."""
+        return self.through_registers and self.operands[0].k_major
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the tile's m side runs along the problem's n."""
+        return self.exchange != self.swaps_itself
+
+    @property
+    def output_tile(self) -> tuple[int, int]:
+        """The rows and columns of D in a tile."""
+        return (self.tile_n, self.tile_m) if self.transposed else (self.tile_m, self.tile_n)
+
+    @cached_property
     def main_loop(self) -> str:
         """The schedule, with `auto` resolved as the builder does."""
         if self.schedule != "auto":
@@ -68,9 +134,83 @@ class Cutlass3xConfig(Config):
                 return "pingpong"
         return "cooperative"
 
+    @cached_property
+    def store(self) -> str:
+        """The epilogue. `auto` is TMA wherever that builds and fits, or nothing else can serve."""
+        if self.epilogue != "auto":
+            return self.epilogue
+        if self.arch_tag == "sm120" or (self.fuses and self.arch_tag == "sm90"):
+            return "tma"
+        fits = (self.stages or 2) * self.stage_bytes + staging_bytes(self) <= self._room_bytes
+        return "tma" if fits and not tma_obstacle(self) else "nosmem"
+
+    @property
+    def fuses(self) -> bool:
+        """Whether the epilogue does more than a `LinearCombination`."""
+        return self.has_bias or self.has_scales
+
+    @property
+    def promotes(self) -> bool:
+        """Whether fp8 sums leave the tensor cores every few steps, for a second set of sums."""
+        by_tma = self.arch_tag == "sm90" and self.k_major and self.main_loop != "cpasync"
+        return by_tma and self.dtype_a in FP8 and not self.fast_accum
+
+    @property
+    def blocks_per_tile(self) -> int:
+        return 2 if self.main_loop == "2sm" else 1
+
+    @property
+    def block_m(self) -> int:
+        """The rows of a tile that one block holds."""
+        return max(1, self.tile_m // self.blocks_per_tile)
+
+    @property
+    def threads(self) -> int:
+        if self.main_loop == "cpasync":
+            return 256 if self.through_registers else 384
+        return 384 if self.main_loop in ("pingpong", "cooperative") else 256
+
+    @property
+    def stage_bytes(self) -> int:
+        operands = (self.tile_m + self.tile_n) * self.tile_k * self.size
+        return operands // self.blocks_per_tile + BARRIER_BYTES
+
+    @cached_property
+    def stage_count(self) -> int:
+        """`stages`, or about what the builder makes of 0; never less than the two that it needs."""
+        return self.stages or max(2, (self._room_bytes - self._epilogue_bytes) // self.stage_bytes)
+
     @property
     def smem_bytes(self) -> int:
-        """The main loop's stages, of which an automatic count needs two. The epilogue adds more."""
-        blocks = 2 if self.main_loop == "2sm" else 1
-        stage = (self.tile_m + self.tile_n) * self.tile_k * self.size // blocks
-        return (self.stages or 2) * (stage + BARRIER_BYTES)
+        """`sizeof(SharedStorage)`, too high by up to `BOOKKEEPING_BYTES`."""
+        return self.stage_count * self.stage_bytes + self._epilogue_bytes + BOOKKEEPING_BYTES
+
+    @property
+    def smem_limit_bytes(self) -> int:
+        return TARGETS[self.arch_tag].smem_bytes
+
+    @property
+    def _epilogue_bytes(self) -> int:
+        return staging_bytes(self) if self.store == "tma" else 0
+
+    @property
+    def _room_bytes(self) -> int:
+        return self.smem_limit_bytes - BOOKKEEPING_BYTES
+
+    @property
+    def cpp_types(self) -> dict[str, str]:
+        """The C++ types of the builder's `a` and `b`, of `c`, `acc`, and of alpha (`scalar`)."""
+        whole = self.dtype_acc == self.dtype_c == "s32" and not self.has_scales
+        names = {"a": self.operands[0].dtype, "b": self.operands[1].dtype, "c": self.dtype_c}
+        names |= {"acc": self.dtype_acc, "scalar": "s32" if whole else "f32"}
+        return {key: ELEMENTS[name].cpp for key, name in names.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrittenConfig(Cutlass3xConfig):
+    """A configuration with what else a user may have written. `m`, `n` and `k` may be 0."""
+
+    op_class: str
+    m: int
+    n: int
+    k: int

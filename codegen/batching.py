@@ -1,0 +1,48 @@
+"""Which kernels share a file, and so a run of the compiler."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from tiletune.space.config import Config
+from tiletune.space.families import find_family
+from tiletune.space.family import Family
+
+
+def file_memory_bytes(family: Family[Any], kernels: int) -> int:
+    """The compiler's peak. About a third of a full file's is what its kernels have in common."""
+    full = family.kernels_per_file
+    return family.build_memory_bytes * (2 * kernels + full) // (3 * full)
+
+
+def plan_files(configs: Sequence[Config], jobs: int, memory_bytes: int) -> list[list[Config]]:
+    """As few files as fill whole rounds of `jobs` compilers, the earliest kernel's file first.
+
+    Each file pays for its headers and for every template that it instantiates, so kernels that
+    have the most in common go together.
+    """
+    groups: dict[tuple[str, str], list[Config]] = defaultdict(list)
+    for config in configs:
+        groups[config.family, config.problem].append(config)
+    if not groups:
+        return []
+    counts = {
+        key: math.ceil(len(group) / _most_kernels(find_family(key[0]), memory_bytes))
+        for key, group in groups.items()
+    }
+    for _ in range(-sum(counts.values()) % jobs):  # split the fullest for the idle cores
+        counts[max(counts, key=lambda key: len(groups[key]) / counts[key])] += 1
+    files = []
+    for key, group in groups.items():
+        group.sort(key=find_family(key[0]).kinship)
+        bounds = {len(group) * index // counts[key] for index in range(counts[key] + 1)}
+        files += [group[start:end] for start, end in itertools.pairwise(sorted(bounds))]
+    place = {config.kernel_name: index for index, config in enumerate(configs)}
+    return sorted(files, key=lambda file: min(place[config.kernel_name] for config in file))
+
+
+def _most_kernels(family: Family[Any], memory_bytes: int) -> int:
+    sizes = range(1, family.kernels_per_file + 1)
+    return max((n for n in sizes if file_memory_bytes(family, n) <= memory_bytes), default=1)
