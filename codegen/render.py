@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from tiletune.codegen.cache import content_hash
+from tiletune.errors import TiletuneError
 from tiletune.space.config import Config
 from tiletune.space.family import Family
 
@@ -16,7 +17,13 @@ TEMPLATES = Path(__file__).parent / "templates"
 
 def render(family: Family[Any], kernels: Sequence[Config]) -> str:
     """One source file that holds these kernels, which are all for one kind of problem."""
-    return _template(family.template).render(kernels=kernels)
+    if not Path(family.template).is_absolute():
+        return _template(family.template).render(kernels=kernels)
+    try:  # a user's template may be edited while the process lives
+        return _template.__wrapped__(family.template).render(kernels=kernels)
+    except (jinja2.TemplateError, UnicodeError) as error:
+        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise TiletuneError(f"cannot render {family.template}{line}: {error}") from None
 
 
 @cache

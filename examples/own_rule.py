@@ -1,13 +1,14 @@
-"""Add a rule in Python, and see what it removes from a space."""
+"""Tune under rules of your own. Without a GPU, the best few are only ranked and compiled.
 
-from tiletune import Problem
-from tiletune.space.families import legal_spaces
-from tiletune.space.rules import rule
-from tiletune.space.target import find_target
-from tiletune.space.user_space import UserSpace
+python examples/own_rule.py [OUT]
+"""
+
+import sys
+
+import tiletune
 
 
-@rule
+@tiletune.rule
 def two_blocks_fit(config, target):
     """Leave room for a second block, or for another stream's kernel."""
     if 2 * config.smem_bytes > target.smem_bytes:
@@ -15,7 +16,19 @@ def two_blocks_fit(config, target):
     return None
 
 
-mine = UserSpace(axes={"stages": (3, 4)}, rules=(two_blocks_fit,))
-(space,) = legal_spaces(Problem.gemm(1024, 4096, 4096), find_target("sm80"), user=mine)
-removed = space.pruning.counts["two_blocks_fit"]
-print(f"{len(space.kernels):,} kernels are left; two_blocks_fit removed {removed:,}")
+@tiletune.problem_rule
+def k_is_whole_steps(config, problem):
+    """A rule that depends on the problem's sizes."""
+    if problem.k % config.tile_k:
+        return f"tile_k is {config.tile_k}, which does not divide k = {problem.k:,}"
+    return None
+
+
+result = tiletune.tune(
+    tiletune.Problem.gemm(1024, 4096, 4128),
+    arch="sm80",
+    rules=[two_blocks_fit, k_is_whole_steps],
+    trials=24,
+    out=sys.argv[1] if len(sys.argv) > 1 else "tune-out/own-rule",
+)
+print(result.best[["kernel", "tile_m", "tile_n", "tile_k", "stages", "measured", "time_us"]])

@@ -27,12 +27,19 @@ class Reason:
 
 
 def rule(check: Callable[[Any, Target], str | None]) -> Rule:
-    """A rule about a kernel on a target, whatever it is asked to compute."""
+    """Make a rule of a function `(config, target)`: about a kernel, whatever it computes.
+
+    The function returns None to accept the kernel, or a sentence that says why not. It must read
+    no launch axis, and catch no `AttributeError`: axes are set one at a time.
+    """
     return Rule(check.__name__, check)
 
 
 def problem_rule(check: Callable[[Any, Problem], str | None]) -> Rule:
-    """A rule about a kernel and its launch on one problem."""
+    """Make a rule of a function `(config, problem)`: about a kernel and its launch on a problem.
+
+    The function answers as for `rule`. The problem arrives with a row-major output.
+    """
     return Rule(check.__name__, check, needs_problem=True)
 
 

@@ -1,8 +1,8 @@
 """A user's changes to a family's space: other values for its axes, and further rules."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from tiletune.errors import TiletuneError
 from tiletune.space.config import Config
@@ -44,6 +44,11 @@ class UserSpace:
     constraints: tuple[Constraint, ...] = ()
     rules: tuple[Rule, ...] = ()
 
+    @classmethod
+    def of_rules(cls, rules: Iterable[Rule]) -> Self | None:
+        """For the rules that a user passes from Python."""
+        return cls(rules=vetted) if (vetted := vetted_rules(rules)) else None
+
     def misfit(self, family: Family[Any]) -> str | None:
         """Why it is not for this family."""
         if self.family not in (None, family.name):
@@ -76,6 +81,34 @@ class UserSpace:
         late = {*PROBLEM_NAMES, *family.config_type.names("launch")}
         made = (Rule(c.text, _Check(c), not late.isdisjoint(c.names)) for c in self.constraints)
         return (*self.rules, *made)
+
+
+def vetted_rules(rules: Iterable[Rule]) -> tuple[Rule, ...]:
+    """A user's rules, each of which now refuses to answer with anything but a reason or None."""
+    listed = tuple(rules) if isinstance(rules, Iterable) else (rules,)
+    for each in listed:
+        if not isinstance(each, Rule):
+            raise TiletuneError(
+                f"{each!r} is no rule; decorate a function with @tiletune.rule or "
+                f"@tiletune.problem_rule"
+            )
+    return tuple(replace(each, check=_Vetted(each)) for each in listed)
+
+
+@dataclass(frozen=True)
+class _Vetted:
+    """A predicate that returns True for a good kernel would otherwise remove exactly those."""
+
+    rule: Rule
+
+    def __call__(self, config: Config, subject: object) -> str | None:
+        answer = self.rule.check(config, subject)
+        if not isinstance(answer, str | None):
+            raise TiletuneError(
+                f"the rule {self.rule.name} returned {answer!r}; return None to accept a "
+                f"configuration, or a sentence that says why not"
+            )
+        return answer
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from tiletune.space.families import config_from_key, find_family, legal_spaces
 from tiletune.space.family import Axes
 from tiletune.space.problem import Problem
 from tiletune.space.ranking import rank
+from tiletune.space.rules import Rule
 from tiletune.space.target import Target
 from tiletune.space.user_space import UserSpace
 from tiletune.studies import notes, tables
@@ -97,6 +98,7 @@ def tune(
     arch: str = "auto",
     out: str | os.PathLike[str] | None = None,
     family: str | None = None,
+    rules: Iterable[Rule] = (),
     trials: int | None = None,
     time_s: float | None = None,
     sampler: str = "model",
@@ -113,6 +115,7 @@ def tune(
         arch: The architecture to deploy on, such as `sm80`; `auto` is the GPU that is here.
         out: The folder for the study and tables; by default `tune-out/<problem>-<arch>`.
         family: The kind of kernel; by default the first that can serve each problem.
+        rules: Further rules, made with `rule` or `problem_rule`, that every kernel must pass.
         trials: The configurations to time for each problem. Without it, the search decides.
         time_s: Seconds after which a problem that has a working kernel gets no more trials.
         sampler: `model` is ours; the others are `tpe`, `random` and `grid`.
@@ -130,6 +133,7 @@ def tune(
         arch=arch,
         out=None if out is None else Path(out),
         families=() if family is None else (family,),
+        user=UserSpace.of_rules(rules),
         strategy=Strategy(trials, sampler, seed, (Path(warm_start),) if warm_start else ()),
         time_s=time_s,
         require_gpu=require_gpu,

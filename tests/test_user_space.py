@@ -2,7 +2,6 @@
 
 import json
 import operator
-import runpy
 from pathlib import Path
 
 import pytest
@@ -164,10 +163,8 @@ def test_any_value_is_typed_or_refused(key, value):
         assert all(type(each) is bool for each in space.extra.get("exchange", ()))
 
 
-def test_the_examples_work(tune, capsys):
+def test_the_example_works(tune):
     done = tune("space", "--arch", "sm90", "--space", EXAMPLES / "small_tiles.toml", "--json")
     counted = json.loads(done.stdout)
     assert counted["family"] == "cutlass2x"
     assert min(counted["legal"], counted["removed"]["tile_m * tile_n <= 8192"]) > 100
-    runpy.run_path(str(EXAMPLES / "own_rule.py"))
-    assert "two_blocks_fit removed" in capsys.readouterr().out

@@ -10,18 +10,33 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tiletune.errors import TiletuneError
     from tiletune.serving.table import Table, load
+    from tiletune.space.families.own import add_family
     from tiletune.space.problem import Problem
+    from tiletune.space.rules import problem_rule, rule
     from tiletune.studies.run import TuneResult, tune
 
 __version__ = "0.1.0"
-__all__ = ["Problem", "Table", "TiletuneError", "TuneResult", "load", "tune"]
+__all__ = [
+    "Problem",
+    "Table",
+    "TiletuneError",
+    "TuneResult",
+    "add_family",
+    "load",
+    "problem_rule",
+    "rule",
+    "tune",
+]
 
 _HOMES = {
     "Problem": "space.problem",
     "Table": "serving.table",
     "TiletuneError": "errors",
     "TuneResult": "studies.run",
+    "add_family": "space.families.own",
     "load": "serving.table",
+    "problem_rule": "space.rules",
+    "rule": "space.rules",
     "tune": "studies.run",
 }
 
