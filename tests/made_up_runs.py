@@ -1,7 +1,9 @@
 """A run's tables with real kernels and hashes, and times that are made up from the cost model."""
 
 import random
+import subprocess
 from contextlib import nullcontext
+from pathlib import Path
 
 from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.builder import Builder
@@ -54,3 +56,24 @@ def made_up_run(
 
 def _took(time_us):
     return Result(Status.OK, samples_us=(time_us,) * 3, error=1e-3)
+
+
+def compile_engine(folder, capability, *more):
+    """examples/header_engine.cu, with the header that is in `folder`."""
+    toolchain = find_toolchain(capability)
+    nvcc, source = toolchain.nvcc.path, Path(__file__).parents[1] / "examples/header_engine.cu"
+    command = [nvcc, "-std=c++17", "--expt-relaxed-constexpr", "-w", "-I.", source, *more]
+    command += [f"-gencode=arch=compute_{capability},code=sm_{capability}", "-o", "engine"]
+    command += [f"-I{toolchain.cutlass.include}", f"-L{nvcc.parents[1]}/lib"]
+    subprocess.run([*command, f"-ccbin={toolchain.host_compiler}"], cwd=folder, check=True)
+    return folder / "engine"
+
+
+def compile_example(bundle, folder):
+    """The bundle's example.c."""
+    nvcc = find_toolchain(80).nvcc.path
+    command = [nvcc, "example.c", "-Iinclude", "-Llib", f"-L{nvcc.parents[1]}/lib", "-ltiletune"]
+    (folder / "lib").symlink_to(bundle / "lib")
+    command += ["-Xlinker", "-rpath,$ORIGIN/lib", "-o", folder / "example"]
+    subprocess.run(command, cwd=bundle, check=True)
+    return folder / "example"

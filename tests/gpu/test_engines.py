@@ -8,12 +8,15 @@ from contextlib import contextmanager
 from itertools import accumulate
 
 import pytest
+from made_up_runs import compile_engine, compile_example
 
 import tiletune
 from tiletune import Problem, TiletuneError
-from tiletune.codegen.toolchain import find_nvcc
 from tiletune.runner.device import find_device
+from tiletune.runner.launch import Arguments, Product
+from tiletune.serving.library import Library
 from tiletune.studies.shipping.bundle import write_bundle
+from tiletune.studies.shipping.header import cutlass_header
 from tiletune.studies.shipping.tuned import read_tuned
 
 torch = pytest.importorskip("torch")
@@ -279,14 +282,35 @@ def test_a_swapped_model_gives_the_stock_logits(native):
 
 
 def test_the_c_example_is_built_and_runs(bundle, tmp_path):
-    nvcc = find_nvcc(find_device().capability).path
-    libraries = (f"-L{bundle}/lib", f"-L{nvcc.parents[1]}/lib", "-ltiletune")
-    command = [nvcc, "example.c", "-Iinclude", *libraries, "-Xlinker", f"-rpath,{bundle}/lib"]
-    subprocess.run([*command, "-o", tmp_path / "example"], cwd=bundle, check=True)
+    example = compile_example(bundle, tmp_path)
+    assert f"all {33 * N} results are right" in output_of(example, bundle, "bf16", 33, N, K)
+    assert "no kernel for this problem" in output_of(example, bundle, "bf16", 33, N, K + 8)
 
-    def example(*sizes):
-        words = [tmp_path / "example", bundle, "bf16", *map(str, sizes)]
-        return subprocess.run(words, capture_output=True, text=True, timeout=60)
 
-    assert f"all {33 * N} results are right" in example(33, N, K).stdout
-    assert "no kernel for this problem" in example(33, N, K + 8).stderr
+def test_the_library_refuses_a_call_that_is_not_its_plans(native_bundle):
+    library, pointer = Library(native_bundle), normal(N, K).data_ptr()
+    plan = library.plan(COMMON[0], 0)
+    for changes, more, complaint in (
+        ({"n": N + 8}, {}, "the plan is not for"),
+        ({"lda": K - 8}, {}, "leading dimension"),
+        ({"d": pointer + 2}, {}, "multiples of 16 bytes"),
+        ({"b": None}, {}, "needs b"),
+        ({}, {"bias": pointer}, "has no bias"),
+        ({}, {"beta": 1}, "has no beta"),
+    ):
+        product = {"m": 16, "n": N, "k": K, "lda": K, "ldb": K, "ldd": N}
+        product |= dict.fromkeys("abd", pointer) | changes
+        with pytest.raises(TiletuneError, match=complaint):
+            library.check(library.launch(plan.address, Arguments(Product(**product), **more), 0))
+
+
+def test_the_header_of_sm80_winners_computes(sm80_bundle, tmp_path):
+    header, _ = cutlass_header(read_tuned(sm80_bundle / "best.parquet"))
+    (tmp_path / "tiletune_kernels.cuh").write_bytes(header)
+    engine = compile_engine(tmp_path, find_device().capability)
+    assert [output_of(engine, m, N, K) for m in (9, 16, 100, 256)] == ["right\n"] * 4
+
+
+def output_of(*words):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=60)
+    return done.stdout + done.stderr
