@@ -35,7 +35,8 @@ def made_up_run(
     with Builder(find_toolchain(timed_on), Cache()) if hashed else nullcontext() as builder:
         for problem in problems:
             history = History(problem, environment, roofline_us=1.0)
-            ranked = rank(legal_spaces(problem, target, narrowed=narrowed), target.typical)
+            axes = narrowed(problem) if callable(narrowed) else narrowed
+            ranked = rank(legal_spaces(problem, target, narrowed=axes), target.typical)
             for number, candidate in enumerate(ranked[:trials]):
                 config = candidate.config
                 digest = builder.kernel_hash(config, timed_on) if builder else "0" * 32

@@ -1,4 +1,4 @@
-"""A bundle's `dispatch.txt`, which its C library reads. docs/engines.md describes the records."""
+"""A bundle's `dispatch.txt`, which codegen/templates/bundle/contents.h reads."""
 
 import itertools
 import re

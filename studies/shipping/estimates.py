@@ -3,10 +3,10 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from tiletune.space.config import Config
+from tiletune.space.config import Config, Value
 from tiletune.space.families import find_family
 from tiletune.space.problem import Problem
 from tiletune.studies.shipping.tuned import Timing, Tuned
@@ -29,7 +29,9 @@ class Estimator:
     def __init__(self, tuned: Tuned) -> None:
         self._tuned = tuned
         errors: dict[Problem, dict[Timing, float]] = defaultdict(dict)
+        self._launched: dict[Hashable, set[tuple[str, Value]]] = defaultdict(set)
         for timing in tuned.timings:
+            self._launched[timing.purpose] |= timing.config.values("launch").items()
             predicted_us = self.predict_us(timing.config, timing.problem)
             errors[timing.problem][timing] = math.log(timing.slowdown / predicted_us)
         self._errors: dict[Timing, float] = {}
@@ -51,13 +53,17 @@ class Estimator:
         return Estimate(self.predict_us(config, problem) * math.exp(error), config)
 
     def _launches(self, timing: Timing, problem: Problem) -> tuple[Config, Config]:
-        """The timed launch, changed where the family's guess changes with the problem; or as is."""
+        """The timed launch, changed where the family's guess changes with the problem; or as is.
+
+        A guess counts only if the run has verified that value, since the space may exclude it.
+        """
         family, config = find_family(timing.config.family), timing.config
         there, here = (
             family.guess_launch(config, each.row_major, self._tuned.hardware)
             for each in (timing.problem, problem)
         )
-        return config.changed(dict(here.items() - there.items())), config
+        changes = (here.items() - there.items()) & self._launched[timing.purpose]
+        return config.changed(dict(changes)), config
 
     def predict_us(self, config: Config, problem: Problem) -> float:
         family = find_family(config.family)

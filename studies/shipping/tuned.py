@@ -35,6 +35,11 @@ class Timing:
     def kernel(self) -> str:
         return self.config.kernel_name
 
+    @property
+    def purpose(self) -> Hashable:
+        """Equal for the kernels of one family that compute the same thing."""
+        return self.config.family, tuple(self.config.values("given").items())
+
 
 @dataclass(frozen=True)
 class Tuned:
@@ -62,7 +67,7 @@ class Tuned:
 
     def alike(self, winner: Timing) -> Mapping[str, list[Timing]]:
         """The timings, by kernel, of all kernels that compute what this winner's does."""
-        return self._by_purpose[_purpose(winner.config)]
+        return self._by_purpose[winner.purpose]
 
     def keeping(self, winners: Iterable[Timing]) -> "Tuned":
         """With these winners, and with no kernels but theirs."""
@@ -76,7 +81,7 @@ class Tuned:
         found: dict[Hashable, dict[str, list[Timing]]] = defaultdict(dict)
         for timing in self.timings:
             if timing.kernel not in self.failed:
-                found[_purpose(timing.config)].setdefault(timing.kernel, []).append(timing)
+                found[timing.purpose].setdefault(timing.kernel, []).append(timing)
         return found
 
 
@@ -142,7 +147,3 @@ def _runners_up(
                 slowdown = score_us(row) / least_us
                 found.append(Timing(winner.problem, _config(row, target), row, slowdown))
     return found
-
-
-def _purpose(config: Config) -> Hashable:
-    return config.family, tuple(config.values("given").items())
