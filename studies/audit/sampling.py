@@ -121,12 +121,15 @@ class Sampler:
 
     def _draw(self, problem: Problem, target: Target, narrowed: Axes) -> Config | None:
         """A legal row from a random corner of a space; enumerating it whole would take longer."""
+        axes = self._axes(problem, target, narrowed)
         corner = {
-            name: tuple(self._rng.sample(values, min(len(values), 2)))
-            for name, values in self._axes(problem, target, narrowed).items()
+            name: tuple(self._rng.sample(axes[name], min(len(axes[name]), 2)))
+            for name in self._family.config_type.names("axis")
         }
-        kernels = enumerate_space(self._family, problem, target, corner).kernels
-        return self._rng.choice(kernels) if kernels else None
+        space = enumerate_space(self._family, problem, target, corner)
+        if not space.kernels:
+            return None
+        return self._rng.choice(space.launches(self._rng.choice(space.kernels)))
 
     def _draw_case(self, stratum: _Stratum) -> Case | None:
         for _ in range(DRAWS):
