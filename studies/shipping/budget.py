@@ -82,16 +82,13 @@ def _options(tuned: Tuned, estimator: Estimator, winner: Timing) -> dict[str, Ti
     problem, alike = winner.problem, tuned.alike(winner)
     options = {t.kernel: t for each in alike.values() for t in each if t.problem == problem}
     options[winner.kernel] = winner
-    reference = estimator.estimate(alike.get(winner.kernel, [winner]), problem)
-    for other in tuned.winners:
-        if other.kernel in alike and other.kernel not in options:
-            estimate = estimator.estimate(alike[other.kernel], problem)
-            if estimate and reference:
-                config = estimate.config
-                row = {**other.row, **dict.fromkeys(_MEASUREMENTS), **problem.to_row()}
-                row |= config.values("launch") | {"config": config.key, "measured": False}
-                slowdown = max(1.0, estimate.cost / reference.cost)
-                options[other.kernel] = Timing(problem, config, row, slowdown)
+    others = {w.kernel: w for w in tuned.winners if w.kernel in alike and w.kernel not in options}
+    kernels = [alike.get(winner.kernel, [winner]), *(alike[kernel] for kernel in others)]
+    reference, *estimates = estimator.estimates(kernels, problem)
+    for cost, _, config in estimates:
+        row = {**others[config.kernel_name].row, **dict.fromkeys(_MEASUREMENTS), **problem.to_row()}
+        row |= config.values("launch") | {"config": config.key, "measured": False}
+        options[config.kernel_name] = Timing(problem, config, row, max(1, cost / reference.cost))
     for kernel, option in options.items():
         if option is not winner:  # it was never timed beside the baseline, which the winner was
             compared = {key: winner.row[key] for key in ("baseline", "baseline_faster")}

@@ -3,12 +3,13 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from tiletune.space.config import Config, Value
 from tiletune.space.families import find_family
 from tiletune.space.problem import Problem
+from tiletune.space.ranking import predict
 from tiletune.studies.shipping.tuned import Timing, Tuned
 
 OTHER_PRODUCT = 0.3  # what a timing at another n or k counts for
@@ -17,9 +18,10 @@ DOUBT = 0.05  # how much slower than the model says a kernel is taken to be, unt
 
 
 class Estimate(NamedTuple):
-    """`cost` compares kernels on one problem, and is no time."""
+    """`cost` compares kernels on one problem; `model_us` is the cost model's own figure."""
 
     cost: float
+    model_us: float
     config: Config
 
 
@@ -28,31 +30,34 @@ class Estimator:
 
     def __init__(self, tuned: Tuned) -> None:
         self._tuned = tuned
-        errors: dict[Problem, dict[Timing, float]] = defaultdict(dict)
         self._launched: dict[Hashable, set[tuple[str, Value]]] = defaultdict(set)
+        by_problem: dict[Problem, list[Timing]] = defaultdict(list)
         for timing in tuned.timings:
             self._launched[timing.purpose] |= timing.config.values("launch").items()
-            predicted_us = self.predict_us(timing.config, timing.problem)
-            errors[timing.problem][timing] = math.log(timing.slowdown / predicted_us)
+            by_problem[timing.problem].append(timing)
         self._errors: dict[Timing, float] = {}
-        for of_problem in errors.values():
-            usual = statistics.median(of_problem.values())
-            self._errors |= {timing: error - usual for timing, error in of_problem.items()}
+        for problem, timings in by_problem.items():
+            model_us = self._model_us([timing.config for timing in timings], problem)
+            errors = {t: math.log(t.slowdown / model_us[t.kernel]) for t in timings}
+            usual = statistics.median(errors.values())
+            self._errors |= {timing: error - usual for timing, error in errors.items()}
 
-    def estimate(self, timings: Sequence[Timing], problem: Problem) -> Estimate | None:
-        """From one kernel's timings. None if it has no legal launch for the problem."""
-        weights = [_likeness(timing.problem, problem) for timing in timings]
-        nearest = timings[weights.index(max(weights))]
-        config = next(
-            (c for c in self._launches(nearest, problem) if self._tuned.allows(c, problem)), None
-        )
-        if config is None:
-            return None
-        seen = sum(w * self._errors[timing] for w, timing in zip(weights, timings, strict=True))
-        error = (seen + PRIOR * DOUBT) / (sum(weights) + PRIOR)
-        return Estimate(self.predict_us(config, problem) * math.exp(error), config)
+    def estimates(self, kernels: Iterable[Sequence[Timing]], problem: Problem) -> list[Estimate]:
+        """For the kernels, each given by its timings, that have a legal launch for the problem."""
+        configs, errors = [], []
+        for timings in kernels:
+            weights = [_likeness(timing.problem, problem) for timing in timings]
+            if config := self._launch(timings[weights.index(max(weights))], problem):
+                seen = sum(w * self._errors[t] for w, t in zip(weights, timings, strict=True))
+                configs.append(config)
+                errors.append((seen + PRIOR * DOUBT) / (sum(weights) + PRIOR))
+        model_us = self._model_us(configs, problem)
+        return [
+            Estimate(model_us[c.kernel_name] * math.exp(error), model_us[c.kernel_name], c)
+            for c, error in zip(configs, errors, strict=True)
+        ]
 
-    def _launches(self, timing: Timing, problem: Problem) -> tuple[Config, Config]:
+    def _launch(self, timing: Timing, problem: Problem) -> Config | None:
         """The timed launch, changed where the family's guess changes with the problem; or as is.
 
         A guess counts only if the run has verified that value, since the space may exclude it.
@@ -63,11 +68,17 @@ class Estimator:
             for each in (timing.problem, problem)
         )
         changes = (here.items() - there.items()) & self._launched[timing.purpose]
-        return config.changed(dict(changes)), config
+        launches = (config.changed(dict(changes)), config) if changes else (config,)
+        return next((each for each in launches if self._tuned.allows(each, problem)), None)
 
-    def predict_us(self, config: Config, problem: Problem) -> float:
-        family = find_family(config.family)
-        return family.predict_us(config, problem.row_major, self._tuned.hardware)
+    def _model_us(self, configs: Sequence[Config], problem: Problem) -> dict[str, float]:
+        """By kernel."""
+        times_us: dict[str, float] = {}
+        for family in {config.family for config in configs}:
+            own = [config for config in configs if config.family == family]
+            predicted = predict(find_family(family), own, problem.row_major, self._tuned.hardware)
+            times_us |= zip((config.kernel_name for config in own), predicted, strict=True)
+        return times_us
 
 
 def _likeness(timed: Problem, asked: Problem) -> float:

@@ -1,8 +1,9 @@
 """Which kernel each m gets: its winner at a tuned m, and elsewhere the likeliest legal one."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
 
 from tiletune.serving.table import lookup_key
@@ -14,7 +15,8 @@ from tiletune.studies.shipping.tuned import Timing, Tuned
 MULTIPLES = (1, 2, 4, 8, 16)  # where m is contiguous in memory, it decides the alignment
 CONTENDER = 1.15  # a kernel that was ever this close to a winner may serve other values of m
 WORTH_SHIPPING = 1.03  # the gain for which one more kernel is added
-FINELY_UP_TO = 1 << 14  # or to the largest tuned m; beyond that, a bucket is an octave
+SHORTLIST = 12  # kernels from each of two points of an octave, which compete for its buckets
+RANKED_UP_TO = 1 << 14
 
 # Beyond a factor of two from the tuned range, a kernel serves only while the cost model puts it
 # near the roofline. Tiles that won at 16 rows would be several times slower than cuBLAS at 4,096.
@@ -81,7 +83,7 @@ def plan_products(tuned: Tuned) -> list[Product]:
                 for kernel, timings in tuned.alike(winner).items()
                 if kernel in shipped or any(t.slowdown < CONTENDER for t in timings)
             }
-            routes += _between(tuned, estimator, own, list(kernels.values()), shipped)
+            routes += _between(tuned, estimator, own, kernels, shipped)
         products.append(Product(own[0].problem, tuple(routes)))
     return products
 
@@ -90,23 +92,38 @@ def _between(
     tuned: Tuned,
     estimator: Estimator,
     winners: Sequence[Timing],
-    kernels: Sequence[Sequence[Timing]],
+    kernels: Mapping[str, Sequence[Timing]],
     shipped: set[str],
 ) -> list[Route]:
     least, most = winners[0].problem.m, winners[-1].problem.m
+
+    def like(m: int) -> Timing:
+        return next((winner for winner in winners if winner.problem.m >= m), winners[-1])
+
+    def ranking(m: int, names: Iterable[str]) -> list[Config]:
+        problem = resized(like(m).problem, m)
+        estimates = estimator.estimates((kernels[name] for name in names), problem)
+        if not least <= 2 * m <= 4 * most:
+            limit_us = FAR_SLACK * tuned.hardware.roofline_us(problem) + FAR_SLACK_US
+            estimates = [estimate for estimate in estimates if estimate.model_us < limit_us]
+        return _ranked(estimates, shipped)
+
+    @cache
+    def shortlist(m: int) -> list[str]:
+        return [config.kernel_name for config in ranking(m, kernels)[:SHORTLIST]]
+
     routes: list[Route] = []
     ranked: list[Config] = []
     for below, last in pairwise(_edges([winner.problem for winner in winners])):
-        like = next((w for w in winners if w.problem.m >= last), winners[-1])
-        if last <= 2 * max(FINELY_UP_TO, most):
-            problem = resized(like.problem, last)
-            estimates = [e for each in kernels if (e := estimator.estimate(each, problem))]
-            ranked = _ranked(estimates, shipped)
-            if not least <= 2 * last <= 4 * most:
-                limit_us = FAR_SLACK * tuned.hardware.roofline_us(problem) + FAR_SLACK_US
-                ranked = [c for c in ranked if estimator.predict_us(c, problem) < limit_us]
-        won = [like.config] if like.problem.m == last else []
-        for multiple, config in _cover(tuned, like.problem, below + 1, last, won + ranked):
+        if last <= max(RANKED_UP_TO, 4 * most):  # beyond it, the last ranking holds
+            top = 1 << (last - 1).bit_length()
+            near = (*shortlist(min(top, MAX_EXTENT)), *shortlist(max(1, top * 3 // 4)))
+            ranked = ranking(
+                last, dict.fromkeys((*near, *(w.kernel for w in winners if w.kernel in kernels)))
+            )
+        winner = like(last)
+        won = [winner.config] if winner.problem.m == last else []
+        for multiple, config in _cover(tuned, winner.problem, below + 1, last, won + ranked):
             shipped.add(config.kernel_name)
             _extend(routes, Route(below + 1, last, multiple, config))
     return routes
@@ -156,7 +173,7 @@ def _cover(
 
 def _edges(tuned: Sequence[Problem]) -> list[int]:
     """Where buckets end. Tiles are multiples of 8, and experts' rows blur every edge."""
-    edges, finely_up_to = [0], max(FINELY_UP_TO, tuned[-1].m)
+    edges, finely_up_to = [0], 2 * tuned[-1].m
     per_octave = 2 if tuned[0].has_experts else 16
     while edges[-1] < MAX_EXTENT:
         octave = 1 << edges[-1].bit_length() >> 1

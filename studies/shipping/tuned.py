@@ -35,7 +35,7 @@ class Timing:
     def kernel(self) -> str:
         return self.config.kernel_name
 
-    @property
+    @cached_property
     def purpose(self) -> Hashable:
         """Equal for the kernels of one family that compute the same thing."""
         return self.config.family, tuple(self.config.values("given").items())
@@ -104,7 +104,7 @@ def read_tuned(file: Path) -> Tuned:
         timed_on = int(environment.get("capability", target.capability))
         hardware = (nearest_target(timed_on) or TARGETS[target.arch]).typical
         hardware = replace(hardware, sms=max(1, int(environment.get("sms", hardware.sms))))
-        winners = tuple(Timing(Problem.from_row(row), _config(row, target), row) for row in rows)
+        winners = tuple(_timing(Problem.from_row(row), row, target) for row in rows)
         timings = (*winners, *_runners_up(winners, trial_rows, target))
         failed = frozenset(row["kernel"] for row in trial_rows if not row["measured"])
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
@@ -114,17 +114,18 @@ def read_tuned(file: Path) -> Tuned:
     return Tuned(best, environment, target, timed_on, hardware, winners, timings, failed)
 
 
-def _config(row: Mapping[str, Any], target: Target) -> Config:
+def _timing(
+    problem: Problem, row: Mapping[str, Any], target: Target, slowdown: float = 1
+) -> Timing:
     for name, value in json.loads(row["config"]).items():
         if not _WORD.fullmatch(str(value)):
             raise ValueError(f"a configuration's {name} is {value!r}")
     config = config_from_key(row["config"])
     if config.kernel_name != row["kernel"]:
         raise ValueError(f"{row['kernel']!r} is not the name of its configuration")
-    rules = [rule for rule in find_family(config.family).rules if not rule.needs_problem]
-    for reason in broken_rules(rules, config, target):
+    for reason in broken_rules(find_family(config.family).rules, config, target, problem.row_major):
         raise ValueError(f"{config.kernel_name} breaks {reason.rule}: {reason.message}")
-    return config
+    return Timing(problem, config, row, slowdown)
 
 
 def _runners_up(
@@ -144,6 +145,5 @@ def _runners_up(
         least_us = min(map(score_us, trials.values()), default=0.0)
         for kernel, row in trials.items():
             if kernel != winner.kernel:
-                slowdown = score_us(row) / least_us
-                found.append(Timing(winner.problem, _config(row, target), row, slowdown))
+                found.append(_timing(winner.problem, row, target, score_us(row) / least_us))
     return found
