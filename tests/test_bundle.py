@@ -18,7 +18,7 @@ from tiletune import Problem, TiletuneError
 from tiletune.codegen.cache import Cache
 from tiletune.codegen.toolchain import find_host_compiler
 from tiletune.serving.library import Library
-from tiletune.studies.shipping.bundle import write_bundle
+from tiletune.studies.shipping.bundle import export_bundle
 from tiletune.studies.shipping.tuned import read_tuned
 
 pytestmark = [pytest.mark.compiler, pytest.mark.filterwarnings("ignore:.*was timed on")]
@@ -46,7 +46,7 @@ int cuDeviceGetAttribute(int *value, int key, int d) {
 def run(tmp_path_factory):
     folder, problems = tmp_path_factory.mktemp("run"), [*DENSE, EXPERTS, TRMM]
     made_up_run(folder, problems, "sm90", FEW_WGMMA, trials=1, baselines=FASTER, hashed=True)
-    write_bundle(read_tuned(folder / "best.parquet"), folder / "bundle")
+    export_bundle(folder)
     return folder
 
 
@@ -177,7 +177,7 @@ def test_a_smaller_bundle_replaces_the_last(tune, run, bundle):
 def test_one_tuned_for_sm80_on_a_newer_gpu_holds_code_for_both(tmp_path, load_on):
     sizes = Problem.grouped([(8, 64, 32), (24, 128, 64)])
     made_up_run(tmp_path, [sizes], "sm80", FEW_CUTLASS, trials=1, timed_on=90, hashed=True)
-    write_bundle(read_tuned(tmp_path / "best.parquet"), tmp_path / "bundle")
+    export_bundle(tmp_path)
     for capability in (80, 90):
         (library,) = (tmp_path / f"bundle/kernels/sm{capability}").iterdir()
         content = library.read_bytes()

@@ -7,8 +7,7 @@ from made_up_runs import FEW_WGMMA, made_up_run
 
 import tiletune
 from tiletune import Problem, TiletuneError
-from tiletune.studies.shipping.bundle import write_bundle
-from tiletune.studies.shipping.tuned import read_tuned
+from tiletune.studies.shipping.bundle import export_bundle
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.compiler, pytest.mark.filterwarnings("ignore:.*was timed on")]
@@ -24,7 +23,7 @@ def bundle(tmp_path_factory):
     problems = [Problem.gemm(8, n, k) for n, k in ((128, 64), (192, 64), (64, 96))]
     problems += [Problem.experts(16, 64, k, 4) for k in (64, 32)]
     made_up_run(folder, problems, "sm90", FEW_WGMMA, trials=1, hashed=True)
-    write_bundle(read_tuned(folder / "best.parquet"), folder / "bundle")
+    export_bundle(folder)
     return folder / "bundle"
 
 

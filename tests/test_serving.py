@@ -69,3 +69,19 @@ def test_what_is_no_table_of_winners_is_refused(folder, tmp_path):
     }.items():
         with pytest.raises(TiletuneError, match=complaint):
             tiletune.load(path)
+
+
+def test_a_flipped_byte_is_refused_or_changes_no_row(folder, tmp_path):
+    content, file = (folder / "best.parquet").read_bytes(), tmp_path / "best.parquet"
+    footer = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    asked = Problem.gemm(64, 512, 256)
+    row, refusals = tiletune.load(folder).lookup(asked), 0
+    for at in range(0, len(content), 97):
+        file.write_bytes(content[:at] + bytes([content[at] ^ 0x81]) + content[at + 1 :])
+        try:
+            found = tiletune.load(file).lookup(asked)
+        except TiletuneError:
+            refusals += 1
+        else:  # Parquet has checksums for its pages, and none for its footer
+            assert found == row or at >= footer
+    assert refusals > 50

@@ -123,7 +123,7 @@ def test_text_from_a_table_is_checked_before_it_becomes_code(tmp_path, column, c
     best = pq.read_table(file)
     rows = [row | {column: change(row[column])} for row in best.to_pylist()]
     pq.write_table(pa.Table.from_pylist(rows, best.schema), file)
-    with pytest.raises(TiletuneError, match=r"damaged|unknown architecture"):
+    with pytest.raises(TiletuneError, match=r"damaged|unknown architecture|no configuration"):
         read_tuned(file)
 
 

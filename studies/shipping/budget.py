@@ -23,6 +23,8 @@ def within_budget(tuned: Tuned, most: int) -> Tuned:
     The loss is the mean of the logarithms of the slowdowns, by the problems' weights. Kernels are
     added greedily, and then exchanged for as long as that helps.
     """
+    if not isinstance(most, int) or most < 1:
+        raise TiletuneError(f"max_kernels is {most!r}; it must be a whole number, 1 or more")
     if len({winner.kernel for winner in tuned.winners}) <= most:
         return tuned.keeping(tuned.winners)
     estimator = Estimator(tuned)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import secrets
 import shutil
 import subprocess
@@ -19,14 +20,16 @@ from tiletune.codegen.render import render, render_launcher, render_text
 from tiletune.codegen.toolchain import find_host_compiler
 from tiletune.errors import TiletuneError
 from tiletune.serving.bundle import DISPATCH_FILE, LIBRARY_FILE, MANIFEST_FILE, is_bundle
-from tiletune.serving.format import BEST_FILE, FORMAT_VERSION
+from tiletune.serving.format import BEST_FILE, FORMAT_VERSION, find_table
 from tiletune.space.config import Config
 from tiletune.space.families import find_family
 from tiletune.studies.export import ENCODERS
+from tiletune.studies.recovery import catch_up
 from tiletune.studies.shipping.binaries import build_all
+from tiletune.studies.shipping.budget import within_budget
 from tiletune.studies.shipping.dispatch_file import Builds, dispatch_text
 from tiletune.studies.shipping.routes import plan_products
-from tiletune.studies.shipping.tuned import Tuned
+from tiletune.studies.shipping.tuned import Tuned, read_tuned
 
 _HEADER, _LIBRARY_SOURCE = "include/tiletune.h", "sources/libtiletune.cpp"
 _FIXED_SOURCES = {
@@ -37,6 +40,29 @@ _FIXED_SOURCES = {
 _LIBRARY_FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-s")
 _ENTRIES = {"kernels", "sources", "include", "lib", "example.c", "example"}
 _ENTRIES |= {BEST_FILE, DISPATCH_FILE, MANIFEST_FILE}
+
+
+def export_bundle(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    max_kernels: int | None = None,
+) -> Path:
+    """As `tune export --format bundle`, which cannot know a family from `add_family`.
+
+    Args:
+        run: The folder of a run, or its `best.parquet`.
+        out: The bundle's folder, which is returned; by default `bundle` in the run's.
+        max_kernels: Keep only so many kernels, those that lose least.
+
+    Raises:
+        TiletuneError: The run was not measured, or its kernels cannot be had as they were timed.
+    """
+    catch_up(Path(run))
+    source = find_table(Path(run))
+    tuned, folder = read_tuned(source), source.with_name("bundle") if out is None else Path(out)
+    write_bundle(tuned if max_kernels is None else within_budget(tuned, max_kernels), folder)
+    return folder
 
 
 def write_bundle(tuned: Tuned, out: Path) -> str:

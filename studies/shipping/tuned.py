@@ -1,7 +1,6 @@
 """A run's tables, read back and vetted, since their text goes on to generated code."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -13,13 +12,12 @@ import pyarrow as pa
 
 from tiletune.errors import TiletuneError
 from tiletune.serving.format import ENVIRONMENT_KEY, TRIALS_FILE, read_table, read_winners
+from tiletune.serving.library import flags
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key, find_family
 from tiletune.space.problem import Problem
 from tiletune.space.rules import broken_rules
 from tiletune.space.target import TARGETS, Hardware, Target, find_target, nearest_target
-
-_WORD = re.compile(r"[A-Za-z0-9_]{1,64}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +36,8 @@ class Timing:
     @cached_property
     def purpose(self) -> Hashable:
         """Equal for the kernels of one family that compute the same thing."""
-        return self.config.family, tuple(self.config.values("given").items())
+        problem, given = self.problem.row_major, tuple(self.config.values("given").items())
+        return self.config.family, given, flags(problem), problem.has_experts, problem.batch > 1
 
 
 @dataclass(frozen=True)
@@ -117,11 +116,8 @@ def read_tuned(file: Path) -> Tuned:
 def _timing(
     problem: Problem, row: Mapping[str, Any], target: Target, slowdown: float = 1
 ) -> Timing:
-    for name, value in json.loads(row["config"]).items():
-        if not _WORD.fullmatch(str(value)):
-            raise ValueError(f"a configuration's {name} is {value!r}")
     config = config_from_key(row["config"])
-    if config.kernel_name != row["kernel"]:
+    if config.kernel_name != row["kernel"] or not config.kernel_name.isidentifier():
         raise ValueError(f"{row['kernel']!r} is not the name of its configuration")
     for reason in broken_rules(find_family(config.family).rules, config, target, problem.row_major):
         raise ValueError(f"{config.kernel_name} breaks {reason.rule}: {reason.message}")

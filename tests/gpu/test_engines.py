@@ -15,7 +15,7 @@ from tiletune import Problem, TiletuneError
 from tiletune.runner.device import find_device
 from tiletune.runner.launch import Arguments, Product
 from tiletune.serving.library import Library
-from tiletune.studies.shipping.bundle import write_bundle
+from tiletune.studies.shipping.bundle import export_bundle
 from tiletune.studies.shipping.header import cutlass_header
 from tiletune.studies.shipping.tuned import read_tuned
 
@@ -39,8 +39,7 @@ FURTHER = [
 def tuned_bundle(folder, problems, arch):
     """A bundle that has been moved, and whose run is gone."""
     tiletune.tune(problems, arch=arch, out=folder / "run", trials=4, require_gpu=True)
-    write_bundle(read_tuned(folder / "run/best.parquet"), folder / "run/bundle")
-    shutil.move(folder / "run/bundle", folder / "moved")
+    shutil.move(export_bundle(folder / "run"), folder / "moved")
     shutil.rmtree(folder / "run")
     return folder / "moved"
 

@@ -45,9 +45,10 @@ def find_table(path: Path, trials: bool = False) -> Path:
 
 def read_table(path: Path) -> pa.Table:
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
             table = file.read()
-    except (pa.ArrowException, OSError) as error:
+        table.validate(full=True)
+    except (pa.ArrowException, OSError, ValueError) as error:
         raise TiletuneError(
             f"{path} is no readable Parquet file ({str(error).splitlines()[0]}); "
             f"`tune replay` on its run's folder rebuilds it"
