@@ -159,7 +159,7 @@ def run(request: Request, progress: Progress, preface: Preface = refuse_any) -> 
         if request.scheduler is not None:
             site = ClusterSite(stack, progress.note, request.scheduler)
         machine = site.machine(request.arch, request.require_gpu, request.device)
-        spaces, refused = _spaces(request, machine)
+        spaces, refused = find_spaces(request, machine)
         lines = preface(refused)
         cache = Cache()
         builder = site.builder(cache, *machine.builds_for)
@@ -213,7 +213,7 @@ def run(request: Request, progress: Progress, preface: Preface = refuse_any) -> 
         return Outcome(tables.best_table(histories), tables.trials_table(histories), out, True)
 
 
-def _spaces(
+def find_spaces(
     request: Request, machine: Machine
 ) -> tuple[dict[Problem, list[Space]], dict[Problem, TiletuneError]]:
     """What there is to search for each problem, or why there is nothing."""

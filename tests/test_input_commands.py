@@ -11,6 +11,7 @@ from tiletune import Problem
 from tiletune.cli import app
 from tiletune.inputs.reading import read_problems
 from tiletune.studies import run as studies
+from tiletune.studies.machine import find_machine
 
 
 def test_shapes_prints_problems_alone_on_standard_output(tune, tmp_path):
@@ -36,7 +37,8 @@ def asked(monkeypatch, tmp_path):
         pass
 
     def stop(request, progress, preface):
-        raise Reached(list(request.problems), "\n".join(preface))
+        spaces, refused = studies.find_spaces(request, find_machine(request.arch))
+        raise Reached(list(spaces), "\n".join(preface(refused)))
 
     def run(words):
         with pytest.raises(Reached) as reached:

@@ -69,11 +69,11 @@ def test_tokens_give_the_m_of_a_list_of_weights():
 
 
 def test_what_cannot_be_tuned_is_skipped_until_dtype_replaces_it():
-    content = "m,n,k,dtype,batch,scales\n1,2,3,int8\n4,5,6,fp8,2\n7,8,9,fp8,1,block\n1,1,1,f64\n"
+    content = "m,n,k,dtype,batch,scales\n1,2,3,int4\n4,5,6,fp8,2\n7,8,9,fp8,1,block\n1,1,1,f64\n"
     reading = read(content)
     assert reading.problems == [Problem.gemm(1, 1, 1, dtype="f64")]
     assert [skip.place for skip in reading.skipped] == ["line 2", "line 3", "line 4"]
-    assert "int8" in reading.skipped[0].reason
+    assert "int4" in reading.skipped[0].reason
     replaced = read(content, dtype="f16")
     assert ([p.dtype for p in replaced.problems], replaced.skipped) == (["f16"] * 4, [])
 
@@ -152,3 +152,12 @@ def test_limits(monkeypatch, limit, content, complaint):
     monkeypatch.setattr(limits, limit, 2)
     with pytest.raises(TiletuneError, match=complaint):
         read(content)
+
+
+def test_integer_and_complex_types_go_by_their_usual_names():
+    rows = ["gemm,8,8,8,torch.int8,", "gemm,8,8,8,C_64F,", "trmm,8,8,8,complex64,true"]
+    assert read("\n".join(["problem,m,n,k,dtype,conj", *rows])).problems == [
+        Problem.gemm(8, 8, 8, dtype="s8"),
+        Problem.gemm(8, 8, 8, dtype="cf64"),
+        Problem.trmm(8, 8, dtype="cf32", conj=True),
+    ]

@@ -113,12 +113,12 @@ def test_the_lines_of_a_grouped_file_are_one_problem(content):
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
-        ("GemmTunableOp_c10::complex<float>_NN,nn_1_2_3", "type c10::complex<float>"),
+        ("GemmTunableOp_c10::complex<Half>_NN,nn_1_2_3", "type c10::complex<Half>"),
         ("ScaledGemmTunableOp_Float8_e4m3fn_Float8_e5m2_Half_TN,tn_1_2_3", "e4m3 by e5m2"),
         ("ScaledGemmTunableOp_Float8_e4m3fnuz_TN,tn_1_2_3", "type Float8_e4m3fnuz"),
         ("GemmTunableOp_Half_TN,tn_1_0_3", "empty"),
         (lt_line(*LINEAR[:3], "transa=OP_T aScaleMode=BLK128x128_32F"), "block scales"),
-        (lt_line(*LINEAR, dtype="R_8I"), "type R_8I"),
+        (lt_line(*LINEAR, dtype="R_4I"), "type R_4I"),
         (lt_line((64, 96, "order=ORDER_COL32"), *LINEAR[1:]), "ORDER_COL32"),
         (lt_line(*LINEAR[:3]), "make no product"),
         (lt_line(*LINEAR)[:150], "cut short"),

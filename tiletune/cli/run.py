@@ -41,6 +41,7 @@ def run(
     fill: o.Fill = None,
     diag: o.Diag = None,
     trans: o.Trans = False,
+    conj: o.Conj = False,
     scales: o.Scales = None,
     fast_accum: o.FastAccum = False,
     op_class: o.OpClass = None,
@@ -87,7 +88,8 @@ def run(
     narrowed, time_s = o.narrowed_axes(op_class), _parse_duration(time)
     any_source = {"dtype": dtype, "layout": layout, "bias": bias, "alpha": alpha, "beta": beta}
     any_source |= {"scales": scales, "fast_accum": fast_accum}
-    shape_only = {"batch": batch, "side": side, "fill": fill, "diag": diag, "trans": trans}
+    shape_only = {"batch": batch, "side": side, "fill": fill, "diag": diag}
+    shape_only |= {"trans": trans, "conj": conj}
     if files := [*([model] if model else []), *(shapes or ())]:
         _refuse(
             shape_only | {"shape": shape, "groups": groups},

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 _MOST_PLACES = 12
 _MOST_LINES = 40
-_USUAL = {"batch": 1, "alpha": 1, "beta": 0, "bias": False, "trans": False, "fast_accum": False}
+_USUAL = {"batch": 1, "alpha": 1, "beta": 0}
+_USUAL |= dict.fromkeys(("bias", "trans", "conj", "fast_accum"), False)
 
 
 def shapes(

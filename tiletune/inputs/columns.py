@@ -36,6 +36,7 @@ _NAMES = {
     "fill": "fill uplo",
     "diag": "diag",
     "trans": "trans",
+    "conj": "conj",
 }
 _KEYS = {column: [key(name) for name in names.split()] for column, names in _NAMES.items()}
 _MOST_SHOWN = 8

@@ -16,6 +16,10 @@ _SPELLINGS = {
     "e4m3": "fp8 f8 float8 fp8e4m3 f8e4m3 fe4m3 e4m3fn fp8e4m3fn float8e4m3 float8e4m3fn "
     "floate4m3 r8fe4m3",
     "e5m2": "bf8 fp8e5m2 f8e5m2 fe5m2 float8e5m2 floate5m2 r8fe5m2",
+    "s8": "int8 i8 r8i",
+    "s32": "int32 i32 r32i",
+    "cf32": "complex64 c32f complex<float>",
+    "cf64": "complex128 c64f complex<double>",
 }
 _NAMES = {each: name for name, others in _SPELLINGS.items() for each in (name, *others.split())}
 _TYPE_LIKE = re.compile(r"(?:int|fp|float|complex|^[sufw]|^cf)\d|e\dm\d")

@@ -130,7 +130,7 @@ def _as_chosen(entry: Entry, overrides: Mapping[str, Any]) -> Problem | Skip:
     if changes:
         problem = replace(problem, **changes)
     typed: dict[str, Any] = {"dtype": overrides.get("dtype", precision.dtype or problem.dtype)}
-    if DTYPES[typed["dtype"]].size == 1:
+    if DTYPES[typed["dtype"]].is_fp8:
         typed |= {n: overrides.get(n, getattr(precision, n)) for n in ("scales", "fast_accum")}
     try:
         return problem if typed == {"dtype": problem.dtype} else replace(problem, **typed)

@@ -90,7 +90,7 @@ def _options(given: Record, mark: str | None) -> dict[str, Any]:
             options[name] = count
         elif name in ("alpha", "beta", "weight"):
             options[name] = real(value, name, mark)
-        elif name in ("bias", "trans"):
+        elif name in ("bias", "trans", "conj"):
             options[name] = flag(value, name)
         elif name in _TRIANGLE:
             options[name] = _TRIANGLE[name].get(plain(value), key(str(value)))
