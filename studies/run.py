@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast
 
 import pandas as pd
 import pyarrow as pa
 
 from tiletune.codegen.artifact import Artifact
-from tiletune.codegen.builder import Builder
 from tiletune.codegen.cache import Cache
 from tiletune.errors import TiletuneError
 from tiletune.runner.evaluator import Builds, LiveEvaluator
@@ -176,7 +174,7 @@ def run(request: Request, progress: Progress, preface: Preface = refuse_any) -> 
         if machine.device is None:
             stack.callback(lock_folder(out).release)
             ranked = {problem: rank(legal, machine.hardware) for problem, legal in spaces.items()}
-            winners = predict_winners(ranked, cast(Builder, builder), machine.target.capability)
+            winners = predict_winners(ranked, builder, machine.target.capability)
             best = tables.predicted_table(winners, environment)
             tables.write_table(best, out / PREDICTED_FILE)
             return Outcome(best, tables.trials_table([]), out, measured=False)

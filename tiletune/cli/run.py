@@ -145,7 +145,8 @@ def run(
     builds = progress.builds()
     progress.note(
         f"Built {builds.built} kernels ({builds.cached} cached, {builds.failed} failed) and ran "
-        f"{progress.trials_done} trials in {progress.elapsed_s:.0f} s. "
+        f"{progress.trials_done} trials in {progress.elapsed_s:.0f} s "
+        f"(choosing them took {progress.sampler_s:.0f} s). "
         f"Wrote {outcome.out / (BEST_FILE if outcome.measured else PREDICTED_FILE)}"
     )
     if outcome.best.num_rows < len(set(reading.problems if files else problems)):
