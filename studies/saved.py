@@ -1,14 +1,18 @@
 """Studies as they are kept, in a file or in a database."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import inf
 from typing import Any, Protocol
 
 from optuna.trial import TrialState
 
 from tiletune.errors import TiletuneError
+from tiletune.runner.result import Result
 from tiletune.serving.format import JOURNAL_FILE
 from tiletune.space.problem import Problem
+from tiletune.studies.conformity import conforms
 from tiletune.studies.records import Final, History, TrialRecord
 
 HEADER = "tiletune"  # the attribute that marks a study as ours
@@ -48,8 +52,8 @@ class SavedStudy:
                 [Final.from_json(final) for final in self.attributes.get("finals", [])],
                 dict(self.attributes.get("target_hashes", {})),
             )
-            history.winner  # noqa: B018 (every finalist must be a trial)
-        except (*MALFORMED, StopIteration, TiletuneError) as error:
+            _vet(history)
+        except (*MALFORMED, TiletuneError) as error:
             raise TiletuneError(
                 f"a study is damaged ({error!r:.200}); restore {JOURNAL_FILE}, or use another --out"
             ) from None
@@ -57,13 +61,16 @@ class SavedStudy:
 
     def add(self, record: Any, params: Mapping[str, float], ranges: Mapping[str, str]) -> None:
         """A trial as it was read. Raises one of `MALFORMED` if it is."""
-        self.append(SavedTrial(TrialRecord.from_json(record), dict(params), dict(ranges)))
+        trial = TrialRecord.from_json(record)
+        if trial.number != len(self.trials):
+            raise ValueError("a trial is missing or doubled")
+        if not (conforms(trial) and _is_timed(trial.result)):
+            raise ValueError("a value is impossible")
+        if not trial.kernel.axes.items() <= json.loads(trial.kernel.config).items():
+            raise ValueError("the axes are not the configuration's")
+        self.append(SavedTrial(trial, dict(params), dict(ranges)))
 
     def append(self, trial: SavedTrial) -> None:
-        if trial.record.number != len(self.trials):
-            raise ValueError("a trial is missing or doubled")
-        if trial.value is not None and not trial.value > 0:
-            raise ValueError("a time is not positive")
         if self.trials and (shared := self.trials[-1].distributions) == trial.distributions:
             trial = SavedTrial(trial.record, trial.params, shared)  # most of a trial's memory
         self.trials.append(trial)
@@ -110,6 +117,26 @@ def reconcile(contents: Mapping[Log, Mapping[str, SavedStudy]]) -> dict[str, Sav
                 if behind.attributes.get(key) != value:
                     log.set_attribute(name, key, value)
     return latest
+
+
+def _vet(history: History) -> None:
+    """The trials were vetted as they were read."""
+    if not conforms(replace(history, screened=[])) or "device" not in history.environment:
+        raise ValueError("a value is impossible")
+    for final in history.finals:
+        results = final.comparison.finalists
+        for number, _ in zip(final.numbers, results, strict=True):
+            if not 0 <= number < len(history.screened):
+                raise ValueError("a finalist is no trial")
+        baseline = final.comparison.baseline
+        if not all(map(_is_timed, results)) or (baseline and not _is_timed(baseline)):
+            raise ValueError("a time is impossible")
+
+
+def _is_timed(result: Result) -> bool:
+    """Or else it failed."""
+    samples = result.samples_us
+    return not result.ok or (bool(samples) and all(0 < x < inf for x in (*samples, result.drift)))
 
 
 def _advance(study: SavedStudy) -> tuple[int, int]:

@@ -84,6 +84,14 @@ class Run(subprocess.Popen):
             text=True,
         )
 
+    def wait_until(self, condition):
+        def reached():
+            if not (found := condition()) and self.poll() is not None:
+                raise AssertionError(f"it ended too soon: {self.stderr.read()}")
+            return found
+
+        return wait_until(reached)
+
     def finish(self, status=0):
         """What it said."""
         try:

@@ -63,9 +63,9 @@ def test_killed_workers_lose_no_trial(scheduler, add_workers, database, tmp_path
     out = tmp_path / "out"
     variables = {"TILETUNE_NVCC": "/no/nvcc", "TILETUNE_CACHE": str(tmp_path / "cache")}
     run = Run(out, variables, "--scheduler", scheduler, "--storage", database)
-    wait_until(lambda: children(builder.pid, "tiletune.codegen.nvrtc"))
+    run.wait_until(lambda: children(builder.pid, "tiletune.codegen.nvrtc"))
     builder.kill()
-    wait_until(lambda: sum(entry["gpu"][:3] == "H#0" for entry in gpu_log(tmp_path)) >= 2)
+    run.wait_until(lambda: sum(entry["gpu"][:3] == "H#0" for entry in gpu_log(tmp_path)) >= 2)
     orphans = children(first.pid)
     first.kill()
     said = run.finish()
@@ -99,7 +99,7 @@ def test_killed_workers_lose_no_trial(scheduler, add_workers, database, tmp_path
 def test_a_stopped_run_leaves_nothing_on_the_workers(scheduler, add_workers, tmp_path):
     (worker,) = add_workers("H")
     run = Run(tmp_path / "out", {}, "--scheduler", scheduler)
-    wait_until(lambda: len(gpu_log(tmp_path)) >= 2)
+    run.wait_until(lambda: len(gpu_log(tmp_path)) >= 2)
     assert children(worker.pid, "tiletune.runner.worker")
     run.send_signal(signal.SIGTERM)
     run.finish(143)

@@ -37,7 +37,7 @@ def test_each_signal_leaves_no_process_and_the_same_command_resumes(tmp_path, tu
     kept = []
     for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)):
         run, goal = Run(out, gpus), len(gpu_log(tmp_path)) + 3
-        wait_until(lambda: len(gpu_log(tmp_path)) >= goal)  # noqa: B023
+        run.wait_until(lambda: len(gpu_log(tmp_path)) >= goal)  # noqa: B023
         started = children(run.pid)
         run.send_signal(number)
         said = run.finish(status)
@@ -62,7 +62,7 @@ def test_each_signal_leaves_no_process_and_the_same_command_resumes(tmp_path, tu
 def test_a_signal_during_the_builds_leaves_no_compiler(tmp_path):
     variables = fake_gpus(tmp_path, "H") | {"TILETUNE_CACHE": str(tmp_path / "cache")}
     run = Run(tmp_path / "out", variables, "--family", "cutlass2x")
-    wait_until(lambda: children(run.pid, "kernels.cu"))
+    run.wait_until(lambda: children(run.pid, "kernels.cu"))
     started = children(run.pid)
     run.send_signal(signal.SIGINT)
     run.wait(15)
@@ -75,7 +75,7 @@ def test_a_killed_compiler_is_run_again(tmp_path):
     variables = fake_gpus(tmp_path, "H") | {"TILETUNE_CACHE": str(tmp_path / "cache")}
     run = Run(tmp_path / "out", variables, shapes=SHAPES[:1])
     for compiler in ("tiletune.codegen.nvrtc", "bin/nvcc -std"):
-        wait_until(lambda: children(run.pid, compiler))[0].kill()  # noqa: B023
+        run.wait_until(lambda: children(run.pid, compiler))[0].kill()  # noqa: B023
     run.finish()
     assert set(assert_complete(tmp_path / "out", 1)["status"]) == {"ok"}
 

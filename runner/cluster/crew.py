@@ -82,13 +82,15 @@ class Crew:
                 *(self._run, function, *arguments),
                 key=f"tiletune-{function.__name__}-{uuid.uuid4().hex}",
                 workers=workers,
-                allow_other_workers=True,  # or it would wait for ever, once they are gone
             )
             while True:
                 self._require_open()
                 with suppress(TimeoutError):
                     reply = future.result(timeout=4 * POLL_S)
                     break
+                if self.workers.keys().isdisjoint(workers):  # Dask would wait for them for ever
+                    future.cancel()
+                    raise WorkerLost
         except (distributed.KilledWorker, OSError, CancelledError, RuntimeError):
             self._require_open()
             raise WorkerLost from None

@@ -169,8 +169,6 @@ def build(
 ) -> tuple[str, list[Built], int]:
     """This worker's address, the kernels, and how many of them its cache had."""
     address = get_worker().address
-    if address not in toolchains:  # Dask sent it here when the chosen workers were gone
-        raise CancelledError
     with session.builder(toolchains[address]) as builder:
         before = builder.counts().cached
         futures = builder.submit(map(config_from_key, keys), capability)

@@ -9,9 +9,16 @@ from typing import Any
 from tiletune.errors import TiletuneError, require_choice
 from tiletune.inputs import limits
 from tiletune.inputs.entry import Entry, from_blas
-from tiletune.inputs.precision import Precision, names_a_type, note_other_types, of_operands
+from tiletune.inputs.precision import (
+    Precision,
+    dtype_name,
+    names_a_type,
+    note_other_types,
+    of_operands,
+)
 from tiletune.inputs.source import Source, located
 from tiletune.inputs.values import flag, is_missing, key, label, plain, real, shown, whole
+from tiletune.space.dtypes import DTYPES
 from tiletune.space.problem import KINDS, SCALES, Problem, Size
 
 Record = Mapping[str, Any]
@@ -53,6 +60,8 @@ def parse_size(value: Any, mark: str | None = ".") -> Size:
 def _problem(source: Source, given: dict[str, Any], mark: str | None) -> Problem:
     kind = _KINDS.get(key(str(given.get("problem", ""))))
     options = _options(given, mark)
+    if (dtype := dtype_name(given.get("dtype"))) in DTYPES and DTYPES[dtype].is_complex:
+        options["dtype"] = dtype  # with a real type, the problem would drop `conj`
     if name := given.get("name", None if kind else given.get("problem")):
         options["name"] = label(name)
     if "sizes" in given:
