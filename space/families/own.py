@@ -110,7 +110,7 @@ def add_family(
         launch_axes: Up to eight more, of integers, that reach each launch in `options`.
         rules: Made with `rule` or `problem_rule`. They say what builds, runs and is right.
         cost: A configuration's expected time on a problem, as a multiple of the roofline's. It
-            only orders the search. Without it, the search starts from the first values.
+            only orders the search.
 
     Raises:
         TiletuneError: An argument is bad, or the template cannot be read.
@@ -124,6 +124,10 @@ def add_family(
         digest = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
     except OSError as error:
         raise TiletuneError(f"cannot read the template {path}: {error.strerror}") from None
+    if not isinstance(axes, Mapping) or not isinstance(launch_axes, Mapping | None):
+        raise TiletuneError('for axes and launch_axes, give a dict such as {"tile": [32, 64]}')
+    if cost is not None and not callable(cost):
+        raise TiletuneError(f"cost is {cost!r}; give a function of a configuration and a problem")
     built = {key: _values(key, values, (int, str, bool)) for key, values in axes.items()}
     launched = {key: _values(key, values, (int,)) for key, values in (launch_axes or {}).items()}
     if both := built.keys() & launched.keys():
