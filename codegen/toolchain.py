@@ -86,7 +86,10 @@ def find_nvcc(capability: int, driver_major: int | None = None) -> Nvcc:
             return nvcc
     if unsuitable:
         needed = "CUDA 12 " if capability < 75 or (driver_major or 13) < 13 else "newer CUDA "
-        raise TiletuneError(f"{'; '.join(unsuitable)}. Set CUDA_HOME to a {needed}toolkit")
+        remedy = f"Set CUDA_HOME to a {needed}toolkit"
+        if os.environ.get(NVCC_VARIABLE):  # which overrides CUDA_HOME
+            remedy = f"Set {NVCC_VARIABLE} to the nvcc of a {needed}toolkit"
+        raise TiletuneError(f"{'; '.join(unsuitable)}. {remedy}")
     if chosen := os.environ.get(NVCC_VARIABLE):
         raise TiletuneError(f"{NVCC_VARIABLE} is {chosen}, which is no working nvcc; unset it")
     raise TiletuneError(f"found no nvcc; {NVCC_REMEDY}")
@@ -126,8 +129,9 @@ def _nvcc_paths() -> Iterator[Path]:
         if home := os.environ.get(variable):
             yield Path(home).absolute() / "bin/nvcc"
     yield from _wheel_paths("nvidia-cuda-nvcc", "nvidia/cu13/bin/nvcc")
-    if on_path := shutil.which("nvcc"):
-        yield Path(on_path).resolve()
+    for folder in os.get_exec_path():  # all of them: a CUDA 12 for sm70 may be behind a newer one
+        if on_path := shutil.which("nvcc", path=folder):
+            yield Path(on_path).resolve()
     yield from sorted(Path("/usr/local").glob("cuda*/bin/nvcc"))
 
 

@@ -3,7 +3,7 @@ import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import psutil
@@ -12,8 +12,9 @@ from planted import PlantedConfig
 from samples import sample_configs
 
 from tiletune import Problem, TiletuneError
-from tiletune.codegen import host, nvcc
+from tiletune.codegen import host, nvcc, toolchain
 from tiletune.codegen.artifact import Artifact, BuildFailure
+from tiletune.codegen.batching import file_memory_bytes, plan_files
 from tiletune.codegen.builder import BuildCounts, Builder
 from tiletune.codegen.cache import Cache
 from tiletune.codegen.render import TEMPLATES
@@ -105,6 +106,68 @@ def test_the_hash_covers_the_architecture_and_the_headers(planted, tmp_path, mon
     edited.write_text((find_cutlass().include / "cutlass/version.h").read_text())
     monkeypatch.setenv("CUTLASS_PATH", str(tmp_path / "cutlass"))
     assert len(stock | hashes()) == 4
+
+
+def fake_nvcc(folder, version, codes):
+    path = folder / version / "nvcc"
+    path.parent.mkdir()
+    path.write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo V{version} || echo {codes}\n')
+    path.chmod(0o755)
+    return path
+
+
+def test_sm70_gets_a_cuda_12_nvcc_from_behind_a_newer_one(tmp_path, monkeypatch):
+    new = fake_nvcc(tmp_path, "13.0.1", "sm_75 sm_90")
+    old = fake_nvcc(tmp_path, "12.6.1", "sm_70 sm_75 sm_90")
+    for variable in ("CUDA_HOME", "CUDA_PATH", toolchain.NVCC_VARIABLE):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("PATH", f"{new.parent}:{old.parent}")
+    assert toolchain.find_nvcc(70).path == old
+    assert toolchain.find_nvcc(90).major == 13
+    assert toolchain.find_nvcc(90, driver_major=12).path == old
+    monkeypatch.setenv(toolchain.NVCC_VARIABLE, str(new))
+    with pytest.raises(TiletuneError, match=r"cannot build for sm70.*TILETUNE_NVCC.* CUDA 12"):
+        toolchain.find_nvcc(70)
+
+
+def test_similar_kernels_share_a_file_that_fits_in_memory():
+    family = FAMILIES["cutlass3x"]
+    keys = [{"tile_n": n, "stages": stages} for stages in (2, 3, 4) for n in (128, 64)]
+    configs = [family.parse(each)[0] for each in keys]
+    files = plan_files(configs, jobs=2, memory_bytes=64 << 30)
+    assert [[config.tile_n for config in file] for file in files] == [[128] * 3, [64] * 3]
+    small = plan_files(configs, jobs=1, memory_bytes=file_memory_bytes(family, 2))
+    assert [len(file) for file in small] == [2, 2, 2]
+
+
+def test_compilers_wait_for_memory(monkeypatch):
+    monkeypatch.setattr(host, "usable_memory_bytes", lambda: 10)
+    budget, running, seen = host.MemoryBudget(), [], []
+
+    def compile_with(size):
+        with budget.lend(size):
+            running.append(size)
+            seen.append(list(running))
+            time.sleep(0.02)
+            running.remove(size)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(compile_with, [4, 4, 4, 30, 6, 1]))
+    assert len(seen) == 6
+    assert all(sum(sizes) <= 10 or sizes == [30] for sizes in seen)
+
+
+def test_closing_cancels_what_is_unfinished(planted, tmp_path, monkeypatch):
+    def slow(*_):
+        time.sleep(0.2)
+        return nvcc.Compiled(None, "Killed")
+
+    monkeypatch.setattr(nvcc, "compile_library", slow)
+    with Builder(find_toolchain(80), Cache(tmp_path), jobs=1) as builder:
+        futures = builder.submit(planted_configs("none", "faults"), 80)
+    futures += builder.submit(planted_configs("hangs"), 80)
+    assert not wait(futures, timeout=5).not_done
+    assert all(future.cancelled() for future in futures)
 
 
 def test_jobs_are_bounded_by_cores_and_by_memory(monkeypatch):
