@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tiletune.errors import require_choice
 from tiletune.space.config import Config, Value
-from tiletune.space.families import FAMILIES
+from tiletune.space.families import named_family
 from tiletune.space.families.cutlass2x import moves as moves_2x
 from tiletune.space.families.cutlass2x.parsing import parse_written
 from tiletune.space.families.cutlass2x.rules import WRITTEN_RULES
@@ -86,12 +85,9 @@ def check_keys(keys: Mapping[str, object], ignore_unknown: bool = False) -> Verd
 
 
 def _find_checker(keys: Mapping[str, object]) -> _Checker:
-    read = Keys(keys)
-    name = read.text("family", "cutlass" + read.choice("api", ("2x", "3x"), "2x"))
-    require_choice("family", name, _CUTLASS | FAMILIES)
-    if name in _CUTLASS:
-        return _CUTLASS[name]
-    family = FAMILIES[name]
+    family = named_family(keys)
+    if family.name in _CUTLASS:
+        return _CUTLASS[family.name]
     known = {"arch", "tile", *family.config_type.names("given", "axis", "launch")}
 
     def parse(given: Mapping[str, object], lenient: bool) -> tuple[Config, Target]:

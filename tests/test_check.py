@@ -90,7 +90,7 @@ def test_a_batch_pairs_lines_and_ignores_unknown_keys():
         (["colour=red"], "unknown key 'colour'"),
         (["tile"], "no KEY=VALUE"),
         (["api=4x"], "use one of 2x, 3x"),
-        (["family=x"], "cutlass2x, cutlass3x, wgmma"),
+        (["family=x"], "wgmma, cutlass3x, cutlass2x"),
         (["absent.cu"], "cannot read absent.cu"),
         (["--batch", "absent"], "cannot read absent"),
         (['{"a":' + "[" * 100_000], "JSON is malformed"),

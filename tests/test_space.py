@@ -101,3 +101,14 @@ def test_the_cost_model_fits_tiles_to_the_problem(target):
 @pytest.mark.parametrize("name", ["sm90", "sm_90", "Sm90", "sm90a", "SM_90A"])
 def test_architectures_are_found_by_their_usual_spellings(name):
     assert find_target(name) is SM90
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"op_class": "simt; exit"}, {"stages": 2.5}, {"colour": 1}, {"family": "x"}, {"stages": [2]}],
+)
+def test_a_damaged_key_never_reaches_a_template(change):
+    key = json.dumps(json.loads(parse_config({})[0].key) | change)
+    for damaged in (key, key[:-1], "[]", "{}"):
+        with pytest.raises(TiletuneError):
+            config_from_key(damaged)

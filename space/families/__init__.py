@@ -12,6 +12,7 @@ from tiletune.space.families.cutlass2x import Cutlass2x
 from tiletune.space.families.cutlass3x import Cutlass3x
 from tiletune.space.families.wgmma import Wgmma
 from tiletune.space.family import Axes, Family
+from tiletune.space.keys import Keys
 from tiletune.space.problem import Problem
 from tiletune.space.target import Target
 from tiletune.space.user_space import UserSpace
@@ -52,9 +53,15 @@ def config_from_key(key: str) -> Config:
     return config
 
 
+def named_family(keys: Mapping[str, object]) -> Family[Any]:
+    """The one that a user's keys ask for, by `family` or by `api`."""
+    read = Keys(keys)
+    return find_family(read.text("family", "cutlass" + read.choice("api", ("2x", "3x"), "2x")))
+
+
 def parse_config(keys: Mapping[str, object]) -> tuple[Config, Target]:
     """The configuration that a user's keys describe, and the target to hold it against."""
-    return find_family(str(keys.get("family", "cutlass2x"))).parse(keys)
+    return named_family(keys).parse(keys)
 
 
 def legal_spaces(

@@ -37,7 +37,7 @@ def search_axes(problem: Problem, target: Target) -> Axes:
         "cluster_m": (1,) if alone else (1, 2, 4),
         "cluster_n": (1,) if alone else (1, 2),
         "cluster_k": (1,),
-        "stages": (0, 4),
+        "stages": (0, 4, 8),
         "raster_order": (0, 1, 2) if gemm else (1, 2),
         "swizzle": SWIZZLES if gemm else (1,),  # CUTLASS swizzles only groups that the host knows
         "split_k": (1, 2, 3, 4, 8) if gemm else (1,),

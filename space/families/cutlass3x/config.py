@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tiletune.space.config import Config, axis, launch_axis
 from tiletune.space.elements import ELEMENTS, FP8
-from tiletune.space.families.cutlass3x.epilogue import staging_bytes, tma_obstacle
+from tiletune.space.families.cutlass3x.epilogue import nosmem_bytes, staging_bytes, tma_obstacle
 from tiletune.space.target import TARGETS
 
 SCHEDULES = {
@@ -19,7 +19,7 @@ TILE_SCHEDULERS = ("default", "stream_k")
 RASTER_ORDERS = ("heuristic", "along m", "along n")  # by the value of `raster_order`
 BARRIER_BYTES = 16  # a stage's full and empty barriers
 # A bound on the rest of a kernel's SharedStorage: barriers, tensor maps, and padding to swizzles.
-BOOKKEEPING_BYTES = 2560
+BOOKKEEPING_BYTES = {"grouped": 3072, "gemm": 2560, "trmm": 2560}
 
 
 class Operand(NamedTuple):
@@ -182,8 +182,10 @@ class Cutlass3xConfig(Config):
 
     @property
     def smem_bytes(self) -> int:
-        """`sizeof(SharedStorage)`, too high by up to `BOOKKEEPING_BYTES`."""
-        return self.stage_count * self.stage_bytes + self._epilogue_bytes + BOOKKEEPING_BYTES
+        """`sizeof(SharedStorage)` with `stage_count` stages, too high by up to 3 KiB."""
+        parts = self.stage_count * self.stage_bytes, self._epilogue_bytes
+        one_tile = self.main_loop in ("tma", "cpasync")  # so the epilogue can reuse the stages
+        return (max(parts) if one_tile else sum(parts)) + BOOKKEEPING_BYTES[self.problem]
 
     @property
     def smem_limit_bytes(self) -> int:
@@ -191,11 +193,11 @@ class Cutlass3xConfig(Config):
 
     @property
     def _epilogue_bytes(self) -> int:
-        return staging_bytes(self) if self.store == "tma" else 0
+        return staging_bytes(self) if self.store == "tma" else nosmem_bytes(self)
 
     @property
     def _room_bytes(self) -> int:
-        return self.smem_limit_bytes - BOOKKEEPING_BYTES
+        return self.smem_limit_bytes - BOOKKEEPING_BYTES[self.problem]
 
     @property
     def cpp_types(self) -> dict[str, str]:

@@ -39,9 +39,21 @@ def staging_bytes(config: Config) -> int:
     if config.has_source:
         loads = min(pieces, 2 if config.arch_tag == "sm120" else 4)
         stages = max(loads, stages + 1) if size > 1 else loads + stages  # wider ones share buffers
-    # Vectors along n pass through shared memory, and those along m go straight to registers.
-    vectors = 4 * config.has_scales + size * (config.has_bias and not config.exchange)
-    return stages * rows * columns * size + vectors * config.tile_n
+    return stages * rows * columns * size + _vector_bytes(config)
+
+
+def nosmem_bytes(config: Config) -> int:
+    """In spite of its name, sm100's keeps a buffer for visitors (../sm100_epilogue_nosmem.hpp)."""
+    if config.arch_tag != "sm100" or not config.fuses:
+        return 0
+    return config.block_m * min(64, config.tile_n) + _vector_bytes(config)
+
+
+def _vector_bytes(config: Config) -> int:
+    """Vectors along n pass through shared memory, padded to the next swizzled buffer's start."""
+    bias = config.has_bias and not config.exchange
+    each_column = 4 * config.has_scales + ELEMENTS[config.dtype_c].size * bias
+    return math.ceil(each_column * config.tile_n / 1024) * 1024
 
 
 def tma_obstacle(config: Config) -> str | None:

@@ -21,6 +21,7 @@ def moves(config: WrittenConfig, target: Target) -> Iterator[Move]:
     yield from choices(config, "raster_order", [0], 1)
     for key in ("swizzle", "split_k"):
         yield from numbers(config, key, POWERS[:4])
+    yield from choices(config, "arch_tag", [target.arch], 2)
     yield from choices(config, "has_bias", [False], 7)
     yield from choices(config, "op_class", ["tensorop"], 3)
     yield from operand_moves(config)

@@ -1,6 +1,6 @@
 """What a CUTLASS 3.x kernel needs. Headers without a folder are in gemm/collective/builders."""
 
-from tiletune.space.families.cutlass3x.rules import kinds, problems, stores, tiles
+from tiletune.space.families.cutlass3x.rules import kinds, problems, stores, swizzles, tiles
 from tiletune.space.rules import fits_shared_memory, rule, sizes_are_aligned
 
 _OF_KERNELS = (
@@ -20,6 +20,8 @@ _OF_KERNELS = (
     tiles.multicast_slices_are_aligned,
     tiles.pipeline_has_two_stages,
     tiles.register_loop_counts_its_stages,
+    swizzles.stages_keep_the_swizzle,
+    swizzles.swapped_tiles_take_each_others_layouts,
     stores.epilogue_can_store,
     stores.epilogue_can_fuse,
     fits_shared_memory,

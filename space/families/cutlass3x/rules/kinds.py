@@ -68,7 +68,8 @@ def schedule_exists(config: Config, target: Target) -> str | None:
 def layouts_suit_the_main_loop(config: Config, target: Target) -> str | None:
     """wgmma transposes only 16-bit operands in shared memory (sm90_common.inl).
 
-    The others pass through registers, which the grouped main loop cannot do.
+    The others pass through registers, which the grouped main loop cannot do. With bytes, cp.async's
+    does so only if it also transposes B (../sm90_mma_multistage_gmma_rs_warpspecialized.hpp).
     """
     if config.k_major:
         return None
@@ -77,6 +78,9 @@ def layouts_suit_the_main_loop(config: Config, target: Target) -> str | None:
         return f"sm120's builder {remedy}"
     if (config.arch_tag, config.problem) == ("sm90", "grouped") and config.size != 2:
         return f"a grouped {config.dtype_a} kernel {remedy}"
+    one_is_k_major = config.layout_a == config.layout_b
+    if config.size == 1 and one_is_k_major and config.main_loop == "cpasync":
+        return f"a cpasync {config.dtype_a} kernel {remedy}"
     return None
 
 

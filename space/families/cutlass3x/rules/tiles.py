@@ -72,6 +72,8 @@ def transposed_tiles_are_whole_lines(config: Config, target: Target) -> str | No
             return f"tile_k is {config.tile_k}; {purpose} {line}"
         if config.tile_n % line:
             return f"tile_n is {config.tile_n}; {purpose} a multiple of {line}"
+        if config.tile_m % line:  # the builder gives the other operand the same layout
+            return f"tile_m is {config.tile_m}; {purpose} a multiple of {line}"
     if config.arch_tag == "sm100" and config.size == 4 and not second.k_major:
         step = line * config.blocks_per_tile
         if config.tile_n % step:
