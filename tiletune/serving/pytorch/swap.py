@@ -110,7 +110,7 @@ def _experts(
         return type(module).forward(module, hidden_states, top_k_index, top_k_weights)
     (tokens, top_k), experts = top_k_index.shape, module.down_proj.shape[0]
     chosen, order = top_k_index.flatten().sort()
-    counting = torch.arange(torch.sym_max(experts, tokens * top_k), device=order.device)
+    counting = torch.arange(experts + tokens * top_k, device=order.device)
     offsets = torch.searchsorted(chosen, counting[:experts], right=True, out_int32=True)
 
     def project(rows: Tensor, name: str) -> Tensor:
