@@ -7,7 +7,6 @@ struct Tile {
   int width;         // Q's rows that are loaded and multiplied
   int plane;         // the batch or the expert
   int first_step, steps;
-  bool frees_stages;  // nothing follows it, and the tile before it has left every stage
 
   // Against an upper triangle k runs backwards, so that all tiles begin at the same k.
   DEVICE int k(int step) const {
@@ -35,7 +34,9 @@ class Scheduler {
       : params_(params), across_(ceil_div(kLeadIsP ? params.extent_q : params.extent_p, kCrossSpan)) {}
 
   DEVICE bool next(Tile &tile) {
-    u32 index = coming();
+    // A triangle's tiles come longest first, and are dealt out back and forth to even the loads.
+    u32 clusters = gridDim.x / kCluster, cluster = blockIdx.x / kCluster;
+    u32 index = round_ * clusters + (kTriangular && round_ % 2 ? clusters - 1 - cluster : cluster);
     ++round_;
     Stretch stretch;
     if (!stretches_.find(params_, index, across_, stretch)) return false;
@@ -71,23 +72,10 @@ class Scheduler {
       end = end * (cluster_rank() + 1) / kSplitK;
     }
     tile.first_step = first, tile.steps = end - first;
-    tile.frees_stages = tile.steps >= kStages && ended();
     return true;
   }
 
  private:
-  // Whether the block is known to have no further tile. Experts' would have to be looked up.
-  DEVICE bool ended() const {
-    Stretch stretch;
-    return !kGrouped && !Stretches().find(params_, coming(), across_, stretch);
-  }
-
-  // A triangle's tiles come longest first, and are dealt out back and forth to even the loads.
-  DEVICE u32 coming() const {
-    u32 clusters = gridDim.x / kCluster, cluster = blockIdx.x / kCluster;
-    return round_ * clusters + (kTriangular && round_ % 2 ? clusters - 1 - cluster : cluster);
-  }
-
   const Params &params_;
   const u32 across_;
   u32 round_ = 0;

@@ -1,7 +1,6 @@
 // ---- Store: through shared memory and TMA ------------------------------------------------------
 // A consumer fills one 64x64 buffer while TMA drains the other, and is back in its main loop
-// before the last one has left. No main loop hides a block's last tile, so that one never waits
-// for a buffer: it borrows the consumer's own rows of P in the stages.
+// before the last one has left.
 
 class Store {
  public:
@@ -20,14 +19,9 @@ class Store {
         u32 buffer = smem_base() + kScratchAt + (2 * seat.warpgroup + side_) * kBufferBytes;
         side_ ^= 1;
         bool narrow_tail = !kExchange && octets < 8;
-        bool borrows = tile.frees_stages && kOctets <= 8 * kStages;
-        if (borrows) {
-          buffer = smem_base() + first / 8 * kStageBytes + TileP::offset(seat.first_row + 64 * block, 0);
-        } else {
-          // Waits count this thread's own stores, so they hold up only the one that sends them.
-          asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
-        }
-        if (!borrows || first + block == 0) warpgroup_sync(seat.warpgroup);
+        // Waits count this thread's own stores, so they hold up only the one that sends them.
+        asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
+        warpgroup_sync(seat.warpgroup);
         fill(buffer, seat, &sums[block][4 * first], octets, narrow_tail);
         publish_to_async();
         warpgroup_sync(seat.warpgroup);
