@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
@@ -61,12 +61,11 @@ def cluster(folder: Path, gpu_workers: int) -> Iterator[tuple[str, list[psutil.P
         yield address, timing
 
 
-def kill_the_busy_one(workers: list[psutil.Process], journal: Path, lines: int) -> None:
-    while not journal.exists() or journal.read_bytes().count(b"\n") < lines:
+def kill_the_busy_one(workers: list[psutil.Process], journal: Path, trials: int) -> None:
+    while not journal.exists() or journal.read_bytes().count(b'"record"') < trials:
         time.sleep(0.02)
-    with suppress(StopIteration):
-        next(worker for worker in workers if worker.children()).kill()
-        print("Killed the GPU worker that was timing.")
+    next(worker for worker in workers if worker.children()).kill()
+    print("Killed the GPU worker that was timing.")
 
 
 def main() -> None:
@@ -106,7 +105,7 @@ def main() -> None:
         with live_evaluators(find_machine(require_gpu=True), print) as (evaluator, *_):
             for problem, *keys in zip(PROBLEMS, local, remote, strict=True):
                 timed = evaluator.compare(problem, [config_from_key(key) for key in keys])
-                ours, theirs = (result.time_us for result in timed.finalists)
+                ours, theirs = (result.score_us for result in timed.finalists)
                 ratios.append(theirs / ours)
                 print(f"| {problem} | {ours:.1f} | {theirs:.1f} | {ratios[-1]:.3f} |")
         print(f"\nMean {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.3f}")

@@ -11,6 +11,7 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
 from typing import Any
@@ -22,6 +23,7 @@ from tiletune.runner.device import Device, find_device
 from tiletune.runner.driver import CudaError
 from tiletune.runner.launch import Kernel, LaunchError
 from tiletune.runner.result import Result, Standing, Status
+from tiletune.runner.support import compile_support
 from tiletune.runner.turns import turn_on
 from tiletune.space.problem import Problem
 
@@ -70,6 +72,8 @@ def main() -> None:
     os.dup2(2, 1)  # whatever a kernel or a library prints must not be taken for a reply
     device = find_device(int(sys.argv[1]))
     server = _Server(device)
+    with suppress(TiletuneError):  # `start` reports it
+        compile_support(device.capability)  # it is remembered, and needs no turn
 
     def say(**reply: Any) -> None:
         print(json.dumps(reply), file=replies, flush=True)

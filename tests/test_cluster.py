@@ -113,7 +113,7 @@ def test_a_session_ends_when_its_run_falls_silent(monkeypatch):
     from tiletune.runner.cluster import remote
 
     def open_builder(session):
-        with session.builder(find_toolchain(90)):
+        with session.builder(find_toolchain(90), 0):
             return children(os.getpid(), "read line")
 
     before = children(os.getpid())

@@ -1,13 +1,14 @@
 """Builds as Dask tasks. Their binaries are fetched by content hash into the cache here."""
 
-import math
+import sys
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from tiletune.codegen.artifact import Artifact
+from tiletune.codegen.batching import plan_files
 from tiletune.codegen.builder import BuildCounts, Built
 from tiletune.codegen.cache import Cache
 from tiletune.codegen.toolchain import Toolchain
@@ -16,7 +17,6 @@ from tiletune.runner.cluster import remote
 from tiletune.runner.cluster.crew import Crew
 from tiletune.runner.cluster.roles import Roles
 from tiletune.space.config import Config
-from tiletune.space.families import find_family
 
 MOST_TASKS = 256  # at the scheduler at once
 
@@ -48,23 +48,21 @@ class ClusterBuilder:
         self._pool = ThreadPoolExecutor(MOST_TASKS, thread_name_prefix="build")
 
     def submit(self, configs: Iterable[Config], capability: int) -> list[Future[Built]]:
-        futures = []
-        missing: dict[tuple[str, str], list[_Job]] = defaultdict(list)
+        futures, missing = [], []
         with self._guard:
             for config in configs:
                 if (key := (config.kernel_name, capability)) not in self._known:
                     self._known[key] = Future()
                     self._tally["pending"] += 1
-                    missing[config.family, config.problem].append((config, self._known[key]))
+                    missing.append(config)
                 futures.append(self._known[key])
-        if missing:  # files are as full as they can be while every thread gets one
+        if missing:
             workers = self._crew.workers
             threads = sum(workers[w]["nthreads"] for w in self._toolchains() if w in workers)
-            share = math.ceil(sum(map(len, missing.values())) / max(1, threads))
-            for (family, _), jobs in missing.items():
-                size = min(share, find_family(family).kernels_per_file)
-                for start in range(0, len(jobs), size):
-                    self._pool.submit(self._run, jobs[start : start + size], capability)
+            # A worker splits a file that is too large for its memory.
+            for file in plan_files(missing, max(1, threads), sys.maxsize):
+                jobs = [(each, self._known[each.kernel_name, capability]) for each in file]
+                self._pool.submit(self._run, jobs, capability)
         return futures
 
     def kernel_hash(self, config: Config, capability: int) -> str:

@@ -13,9 +13,10 @@ from distributed import get_worker
 
 import tiletune
 from tiletune.codegen import nvrtc
+from tiletune.codegen.batching import file_memory_bytes
 from tiletune.codegen.builder import Builder, Built
 from tiletune.codegen.cache import Cache
-from tiletune.codegen.host import parallel_jobs
+from tiletune.codegen.host import MemoryBudget
 from tiletune.codegen.render import templates_hash
 from tiletune.codegen.toolchain import Toolchain, find_toolchain
 from tiletune.errors import TiletuneError
@@ -23,7 +24,7 @@ from tiletune.runner import cublas
 from tiletune.runner.client import Launchable, Worker
 from tiletune.runner.device import Device, NoDevice, find_devices
 from tiletune.runner.result import Comparison, Result, Standing
-from tiletune.space.families import FAMILIES, config_from_key
+from tiletune.space.families import config_from_key, find_family
 from tiletune.space.problem import Problem
 
 LEASE_S = 20.0  # without a word from its run, a session ends
@@ -74,9 +75,7 @@ class Session:
         self._workers: dict[str, Worker] = {}
         self._builders: list[Builder] = []
         self._idle: dict[Toolchain, list[Builder]] = {}
-        self._room = threading.Semaphore(
-            parallel_jobs(max(family.build_memory_bytes for family in FAMILIES.values()))
-        )
+        self._memory = MemoryBudget()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def worker(self, key: str, device: Device) -> Worker:
@@ -85,9 +84,9 @@ class Session:
             return self._workers.setdefault(f"{key}/{device.uuid}", Worker(device))
 
     @contextmanager
-    def builder(self, toolchain: Toolchain) -> Iterator[Builder]:
+    def builder(self, toolchain: Toolchain, memory_bytes: int) -> Iterator[Builder]:
         """One with a single job, since Dask decides how many run at once."""
-        with self._room:
+        with self._memory.lend(memory_bytes):
             with _guard:
                 self._require_alive()
                 if idle := self._idle.setdefault(toolchain, []):
@@ -169,9 +168,11 @@ def build(
 ) -> tuple[str, list[Built], int]:
     """This worker's address, the kernels, and how many of them its cache had."""
     address = get_worker().address
-    with session.builder(toolchains[address]) as builder:
+    configs = [config_from_key(key) for key in keys]
+    memory_bytes = file_memory_bytes(find_family(configs[0].family), len(configs))
+    with session.builder(toolchains[address], memory_bytes) as builder:
         before = builder.counts().cached
-        futures = builder.submit(map(config_from_key, keys), capability)
+        futures = builder.submit(configs, capability)
         return address, [future.result() for future in futures], builder.counts().cached - before
 
 

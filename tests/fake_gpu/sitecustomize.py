@@ -93,6 +93,7 @@ if NAMES != [""] and "tiletune.codegen.nvrtc" not in sys.orig_argv:
         from tiletune.runner import launch
 
         launch.Kernel = Kernel
+        sys.modules["tiletune.runner.support"] = SimpleNamespace(compile_support=int)
         sys.modules["tiletune.runner.bench"] = SimpleNamespace(Bench=Bench, Gpu=lambda gpu: gpu)
     elif "FAKE_GPU_DEFECTS" in os.environ:
         from tiletune.runner import client
