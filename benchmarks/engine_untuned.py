@@ -3,6 +3,7 @@
 import statistics
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 from engine_models import OUT, capture, model_bundle, replay_us, tune
@@ -55,12 +56,18 @@ def exact(
     return torch.cat([part @ w.float() for part, w in zip(parts, weights, strict=False)])
 
 
+def reference_bundle() -> Path:
+    """Tuned for the very sizes, unless it is there already."""
+    run = OUT / "untuned"
+    if not (run / "bundle").exists():
+        tiletune.tune([p for each in UNTUNED.values() for p in each], out=run, require_gpu=True)
+        tune("export", run, "--format", "bundle")
+    return run / "bundle"
+
+
 def main() -> None:
     tables = {name: tiletune.load(model_bundle(name)) for name in UNTUNED}
-    run = OUT / "untuned"
-    tiletune.tune([p for each in UNTUNED.values() for p in each], out=run, require_gpu=True)
-    tune("export", run, "--format", "bundle")
-    tuned, ratios = tiletune.load(run / "bundle"), []
+    tuned, ratios = tiletune.load(reference_bundle()), []
     for name, problems in UNTUNED.items():
         for problem in problems:
             sets = operands(problem)

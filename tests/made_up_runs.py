@@ -1,9 +1,13 @@
-"""A run's tables with real kernels and hashes, and times that are made up from the cost model."""
+"""Runs to export, with real kernels and made-up times; and the programs that use the exports."""
 
+import platform
 import random
 import subprocess
+import tarfile
 from contextlib import nullcontext
 from pathlib import Path
+
+import pytest
 
 from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.builder import Builder
@@ -57,6 +61,16 @@ def made_up_run(
 
 def _took(time_us):
     return Result(Status.OK, samples_us=(time_us,) * 3, error=1e-3)
+
+
+def kept_bundle(folder):
+    """A real bundle of format 1, for gemm 16x512x256 in bf16, from an H100 and an x86-64 host."""
+    if platform.machine() != "x86_64":
+        pytest.skip("the kept bundle's libraries are for x86-64")
+    with tarfile.open(Path(__file__).parent / "fixtures/format-1/bundle.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
+    return folder / "bundle"
 
 
 def compile_engine(folder, capability, *more):

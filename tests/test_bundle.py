@@ -1,5 +1,6 @@
 """Bundles without a GPU: what they hold, their look-ups, and everything that is refused."""
 
+import ctypes
 import json
 import os
 import re
@@ -11,12 +12,13 @@ import zlib
 from pathlib import Path
 
 import pytest
-from made_up_runs import DEVICE, FEW_CUTLASS, FEW_WGMMA, compile_example, made_up_run
+from made_up_runs import DEVICE, FEW_CUTLASS, FEW_WGMMA, compile_example, kept_bundle, made_up_run
 
 import tiletune
 from tiletune import Problem, TiletuneError
 from tiletune.codegen.cache import Cache
 from tiletune.codegen.toolchain import find_host_compiler
+from tiletune.runner.launch import Arguments, Product
 from tiletune.serving.library import Library
 from tiletune.studies.shipping.bundle import export_bundle
 from tiletune.studies.shipping.tuned import read_tuned
@@ -189,6 +191,22 @@ def test_one_tuned_for_sm80_on_a_newer_gpu_holds_code_for_both(tmp_path, load_on
     library = Library(tmp_path / "bundle")
     assert library.plan(sizes)
     assert not library.plan(Problem.grouped([(8, 63, 32), (24, 128, 64)]))
+
+
+def test_a_bundle_of_format_1_still_opens_and_takes_our_arguments(tmp_path, load_on):
+    """Every release must pass this with the bundle as it is."""
+    bundle = kept_bundle(tmp_path)
+    assert load_on(bundle, "9", "NVIDIA H100 80GB HBM3") == ""
+    row = tiletune.load(bundle / "best.parquet").lookup(DENSE[0])
+    assert Library(bundle).plan(DENSE[0]).kernel == row["kernel"]
+    claims = ['#include "tiletune.h"']
+    for name, ours in (("tiletune_product", Product), ("tiletune_arguments", Arguments)):
+        claims.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(ours)});")
+        for field, _ in ours._fields_:
+            offset = getattr(ours, field).offset
+            claims.append(f"static_assert(offsetof({name}, {field}) == {offset});")
+    command = [find_host_compiler()[0], "-std=c++17", "-fsyntax-only", "-Iinclude", "-xc++", "-"]
+    subprocess.run(command, input="\n".join(claims), text=True, cwd=bundle, check=True)
 
 
 def test_a_table_alone_runs_nothing(run):

@@ -13,8 +13,7 @@ from tiletune.space.ranking import predict
 from tiletune.studies.shipping.tuned import Timing, Tuned
 
 OTHER_PRODUCT = 0.3  # what a timing at another n or k counts for
-PRIOR = 0.3  # what the cost model alone counts for, beside a timing at the same m
-DOUBT = 0.05  # how much slower than the model says a kernel is taken to be, until it is timed
+PRIOR = 1.0  # what the cost model alone counts for, beside a timing at the same m
 
 
 class Estimate(NamedTuple):
@@ -50,7 +49,7 @@ class Estimator:
             if config := self._launch(timings[weights.index(max(weights))], problem):
                 seen = sum(w * self._errors[t] for w, t in zip(weights, timings, strict=True))
                 configs.append(config)
-                errors.append((seen + PRIOR * DOUBT) / (sum(weights) + PRIOR))
+                errors.append(seen / (sum(weights) + PRIOR))
         model_us = self._model_us(configs, problem)
         return [
             Estimate(model_us[c.kernel_name] * math.exp(error), model_us[c.kernel_name], c)

@@ -13,8 +13,7 @@ from tiletune.studies.shipping.estimates import Estimate, Estimator
 from tiletune.studies.shipping.tuned import Timing, Tuned
 
 MULTIPLES = (1, 2, 4, 8, 16)  # where m is contiguous in memory, it decides the alignment
-CONTENDER = 1.15  # a kernel that was ever this close to a winner may serve other values of m
-WORTH_SHIPPING = 1.03  # the gain for which one more kernel is added
+WORTH_SHIPPING = 1.02  # the gain for which one more kernel is added
 SHORTLIST = 12  # kernels from each of two points of an octave, which compete for its buckets
 RANKED_UP_TO = 1 << 14
 
@@ -78,10 +77,7 @@ def plan_products(tuned: Tuned) -> list[Product]:
         routes = [Route(w.problem.m, w.problem.m, 1, w.config, w) for w in own]
         if not own[0].problem.sizes:
             kernels = {
-                kernel: timings
-                for winner in own
-                for kernel, timings in tuned.alike(winner).items()
-                if kernel in shipped or any(t.slowdown < CONTENDER for t in timings)
+                kernel: timings for winner in own for kernel, timings in tuned.alike(winner).items()
             }
             routes += _between(tuned, estimator, own, kernels, shipped)
         products.append(Product(own[0].problem, tuple(routes)))

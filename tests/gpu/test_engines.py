@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 
 import pytest
-from made_up_runs import compile_engine, compile_example
+from made_up_runs import compile_engine, compile_example, kept_bundle
 
 import tiletune
 from tiletune import Problem, TiletuneError
@@ -278,6 +278,15 @@ def test_a_swapped_model_gives_the_stock_logits(native):
         for run in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
             with counted(native, tiletune=2 * 3 + 1):
                 assert_close(run(tokens, use_cache=False).logits, stock, 2e-2)
+
+
+@pytest.mark.filterwarnings("ignore:.*was timed on")
+def test_a_bundle_of_format_1_still_runs(tmp_path):
+    if find_device().capability != 90:
+        pytest.skip("the kept bundle is for sm90")
+    table, x, weight = tiletune.load(kept_bundle(tmp_path)), normal(16, K), normal(N, K)
+    with counted(table, tiletune=1):
+        assert_close(table.linear(x, weight), linear(x, weight))
 
 
 def test_the_c_example_is_built_and_runs(bundle, tmp_path):
