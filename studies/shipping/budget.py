@@ -1,20 +1,32 @@
 """`--max-kernels`: the few kernels that lose least over all problems."""
 
 import math
-from collections.abc import Collection
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from tiletune.errors import TiletuneError
+from tiletune.space.config import Config
+from tiletune.space.problem import Problem
 from tiletune.studies.shipping.estimates import Estimator
 from tiletune.studies.shipping.tuned import Timing, Tuned
 
 _UNSERVED = 1e9  # the loss of a problem that has no legal kernel
+_LEAST_SHARE = 1e-9  # a problem of no weight still gets the best of the kernels that are kept
 _MEASUREMENTS = (
     *("trial", "time_us", "time_low_us", "time_high_us", "tflops", "roofline_share", "error"),
     *("samples", "clock_mhz", "throttle"),
 )
+
+
+class _Option(NamedTuple):
+    """A configuration for a problem. `source` is its kernel's timing, there or elsewhere."""
+
+    slowdown: float
+    config: Config
+    source: Timing
 
 
 def within_budget(tuned: Tuned, most: int) -> Tuned:
@@ -27,8 +39,7 @@ def within_budget(tuned: Tuned, most: int) -> Tuned:
         raise TiletuneError(f"max_kernels is {most!r}; it must be a whole number, 1 or more")
     if len({winner.kernel for winner in tuned.winners}) <= most:
         return tuned.keeping(tuned.winners)
-    estimator = Estimator(tuned)
-    options = [_options(tuned, estimator, winner) for winner in tuned.winners]
+    options = list(_options(tuned))
     kernels = list(dict.fromkeys(kernel for each in options for kernel in each))
     losses = np.array(
         [
@@ -57,9 +68,10 @@ def within_budget(tuned: Tuned, most: int) -> Tuned:
         before = total
         for place in range(most):
             total, kept[place] = best_beside(kept[:place] + kept[place + 1 :])
+    chosen = (kernels[kept[place]] for place in losses[:, kept].argmin(axis=1))
     return tuned.keeping(
-        min((each[kernels[i]] for i in kept if kernels[i] in each), key=lambda t: t.slowdown)
-        for each in options
+        _in_place_of(winner, each[kernel])
+        for winner, each, kernel in zip(tuned.winners, options, chosen, strict=True)
     )
 
 
@@ -76,24 +88,38 @@ def describe_loss(chosen: Collection[Timing]) -> str:
 
 def _shares(timings: Collection[Timing]) -> list[float]:
     total = sum(timing.problem.weight for timing in timings)
-    return [t.problem.weight / total if total else 1 / len(timings) for t in timings]
+    return [
+        max(t.problem.weight / total, _LEAST_SHARE) if total else 1 / len(timings) for t in timings
+    ]
 
 
-def _options(tuned: Tuned, estimator: Estimator, winner: Timing) -> dict[str, Timing]:
-    """Every kernel that was timed on the winner's problem, and the other winners that are legal."""
-    problem, alike = winner.problem, tuned.alike(winner)
-    options = {t.kernel: t for each in alike.values() for t in each if t.problem == problem}
-    options[winner.kernel] = winner
-    others = {w.kernel: w for w in tuned.winners if w.kernel in alike and w.kernel not in options}
-    kernels = [alike.get(winner.kernel, [winner]), *(alike[kernel] for kernel in others)]
-    reference, *estimates = estimator.estimates(kernels, problem)
-    for cost, _, config in estimates:
-        row = {**others[config.kernel_name].row, **dict.fromkeys(_MEASUREMENTS), **problem.to_row()}
-        row |= config.values("launch") | {"config": config.key, "measured": False}
-        options[config.kernel_name] = Timing(problem, config, row, max(1, cost / reference.cost))
-    for kernel, option in options.items():
-        if option is not winner:  # it was never timed beside the baseline, which the winner was
-            compared = {key: winner.row[key] for key in ("baseline", "baseline_faster")}
-            blank = dict.fromkeys(("baseline_us", "baseline_error", "speedup"))
-            options[kernel] = replace(option, row={**option.row, **blank, **compared})
-    return options
+def _options(tuned: Tuned) -> Iterator[dict[str, _Option]]:
+    """For each winner: the kernels that were timed on its problem, and the other legal winners."""
+    estimator, winners = Estimator(tuned), {winner.kernel: winner for winner in tuned.winners}
+    timed: dict[Problem, dict[str, _Option]] = defaultdict(dict)
+    for timing in tuned.timings:
+        if timing.kernel not in tuned.failed or timing in tuned.winners:
+            timed[timing.problem][timing.kernel] = _Option(timing.slowdown, timing.config, timing)
+    for winner in tuned.winners:
+        options, alike = timed[winner.problem], tuned.alike(winner)
+        others = [alike[name] for name in winners if name in alike and name not in options]
+        own, *estimates = estimator.estimates(
+            [alike.get(winner.kernel, [winner]), *others], winner.problem
+        )
+        for cost, _, config in estimates:
+            name = config.kernel_name
+            options[name] = _Option(max(1, cost / own.cost), config, winners[name])
+        yield options
+
+
+def _in_place_of(winner: Timing, option: _Option) -> Timing:
+    """Only the winner was timed beside the baseline; if that lost, so does its stand-in."""
+    slowdown, config, source = option
+    if source is winner:
+        return winner
+    row = {**source.row, **dict.fromkeys(("baseline_us", "baseline_error", "speedup"))}
+    row |= {key: winner.row[key] for key in ("baseline", "baseline_faster")}
+    if source.problem != winner.problem:
+        row |= dict.fromkeys(_MEASUREMENTS) | winner.problem.to_row() | config.values("launch")
+        row |= {"config": config.key, "measured": False}
+    return Timing(winner.problem, config, row, slowdown)

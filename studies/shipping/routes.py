@@ -108,15 +108,14 @@ def _between(
     def shortlist(m: int) -> list[str]:
         return [config.kernel_name for config in ranking(m, kernels)[:SHORTLIST]]
 
+    own = [winner.kernel for winner in winners if winner.kernel in kernels]
     routes: list[Route] = []
     ranked: list[Config] = []
     for below, last in pairwise(_edges([winner.problem for winner in winners])):
         if last <= max(RANKED_UP_TO, 4 * most):  # beyond it, the last ranking holds
             top = 1 << (last - 1).bit_length()
             near = (*shortlist(min(top, MAX_EXTENT)), *shortlist(max(1, top * 3 // 4)))
-            ranked = ranking(
-                last, dict.fromkeys((*near, *(w.kernel for w in winners if w.kernel in kernels)))
-            )
+            ranked = ranking(last, dict.fromkeys((*near, *own)))
         winner = like(last)
         won = [winner.config] if winner.problem.m == last else []
         for multiple, config in _cover(tuned, winner.problem, below + 1, last, won + ranked):
