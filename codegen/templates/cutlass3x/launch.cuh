@@ -14,7 +14,9 @@ Stride stride(int64_t leading, int64_t batch = 0) {
 template <class Kernel, class Choices>
 struct LauncherBase {
   using Arguments = typename Kernel::Arguments;
-  using Cluster = typename Kernel::ClusterShape;
+  // The cp.async kernel has no use for its cluster, and does not round its grid up to one.
+  using Cluster = std::conditional_t<
+      Choices::kTma, typename Kernel::ClusterShape, cute::Shape<cute::_1, cute::_1, cute::_1>>;
   using A = typename Kernel::ElementA;
   using B = typename Kernel::ElementB;
   using D = typename Kernel::ElementD;

@@ -176,9 +176,13 @@ class Cutlass3xConfig(Config):
         return operands // self.blocks_per_tile + BARRIER_BYTES
 
     @cached_property
+    def automatic_stages(self) -> int:
+        """What the builder makes of `stages=0`, give or take one. It needs two."""
+        return max(2, (self._room_bytes - self._epilogue_bytes) // self.stage_bytes)
+
+    @property
     def stage_count(self) -> int:
-        """`stages`, or about what the builder makes of 0; never less than the two that it needs."""
-        return self.stages or max(2, (self._room_bytes - self._epilogue_bytes) // self.stage_bytes)
+        return self.stages or self.automatic_stages
 
     @property
     def smem_bytes(self) -> int:

@@ -118,4 +118,6 @@ def predict_us(config: Config, problem: Problem, hardware: Hardware) -> float:
     blocks_us = clocks / (hardware.clock_mhz * CLOCK_SHARE)
     launches = 1 + (streams or problem.kind == "grouped")
     busy_us = soft_max(blocks_us, memory_us(problem, hardware))
-    return busy_us + launches * LAUNCH_US + 0.2 * (cluster > 1)
+    time_us = busy_us + launches * LAUNCH_US + 0.2 * (cluster > 1)
+    # That is the kernel with stages=0 once more: nothing new to try.
+    return time_us * (1.3 if config.stages == config.automatic_stages else 1)

@@ -14,6 +14,7 @@ _OF_KERNELS = (
     tiles.tile_m_suits_the_schedule,
     tiles.tile_n_suits_the_instruction,
     tiles.tile_k_is_whole_instructions,
+    tiles.register_loop_has_four_steps,
     tiles.transposed_tiles_are_whole_lines,
     tiles.threads_share_copies,
     tiles.cluster_can_launch,

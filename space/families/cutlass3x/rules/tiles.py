@@ -59,6 +59,20 @@ def tile_k_is_whole_instructions(config: Config, target: Target) -> str | None:
 
 
 @rule
+def register_loop_has_four_steps(config: Config, target: Target) -> str | None:
+    """It keeps three instructions in flight while it loads a fourth's registers, and frees a stage
+    at the next one's second step (../sm90_mma_tma_gmma_rs_warpspecialized.hpp). With fewer steps it
+    compiles, and then races or hangs.
+    """
+    if config.through_registers and config.tile_k * config.size < 128:
+        return (
+            f"tile_k is {config.tile_k}; unless k is contiguous in both operands, a "
+            f"{config.dtype_a} kernel needs {128 // config.size} or more"
+        )
+    return None
+
+
+@rule
 def transposed_tiles_are_whole_lines(config: Config, target: Target) -> str | None:
     """Operands that are not 16 bits wide and not contiguous along k have one layout each.
 
@@ -68,7 +82,7 @@ def transposed_tiles_are_whole_lines(config: Config, target: Target) -> str | No
     first, second = config.operands
     if config.through_registers and not first.k_major and not second.k_major:
         purpose = f"to transpose {second.name} in shared memory it must be"
-        if config.tile_k != line:
+        if config.tile_k > line:
             return f"tile_k is {config.tile_k}; {purpose} {line}"
         if config.tile_n % line:
             return f"tile_n is {config.tile_n}; {purpose} a multiple of {line}"
