@@ -52,7 +52,7 @@ def print_table(table: "pa.Table", as_json: bool) -> None:
     elif "status" in table.column_names:
         headings = ("problem", ">trial", "kernel", "status", ">us", "message")
         print_grid(headings, map(_trial, rows))
-    elif not rows[0]["measured"]:
+    elif not rows[0]["device"]:
         headings = ("problem", "kernel (predicted, never run)", ">registers")
         print_grid(headings, ((_problem(r), _kernel(r), _cell(r["registers"])) for r in rows))
     else:

@@ -184,8 +184,8 @@ class Cutlass2xConfig(Config):
 
     @property
     def simt_lanes(self) -> tuple[int, int]:
-        """A SIMT warp's threads along m and along n."""
-        return (8, 4) if self.warp_m > self.warp_n else (4, 8)
+        """A SIMT warp's threads along m and along n. Sm80's cores have one arrangement."""
+        return (8, 4) if self.warp_m > self.warp_n and not self.multistage else (4, 8)
 
     def simt_load(self, operand: Operand) -> int:
         """The neighbouring elements that a SIMT thread reads from shared memory at once."""
@@ -247,6 +247,8 @@ class Cutlass2xConfig(Config):
         if self.core == "simt":  # a row or column of lanes all hold the same elements
             rows = zip(self.operands, self.simt_lanes, strict=True)
             fragments = sum(op.warp * op.size // lanes for op, lanes in rows) // 2
+            if self.dtype_a == "s8":  # each byte is widened to a register, or four share one
+                fragments *= 4
         elif self.core != "mma":  # these instructions want each element in several threads
             fragments *= 4 if self.core == "volta" else 2
         elif (
@@ -255,7 +257,9 @@ class Cutlass2xConfig(Config):
             sums *= 2
         if self.math == "3xtf32":
             sums, fragments = 2 * sums, 2 * fragments
-        staged = 0 if self.multistage else self.stage_bytes // (4 * self.threads)
+        # An access that passes through registers fills at least one.
+        staged = sum(op.tile * max(op.size, 4 // op.align) for op in self.operands) * self.tile_k
+        staged = 0 if self.multistage else staged // (4 * self.threads)
         pointers = self.stage_bytes // (16 * self.threads)
         return sums + fragments + staged + pointers + 44
 
