@@ -1,5 +1,7 @@
 """Reading the GPU's clock, throttling and other load. They are recorded, and never changed."""
 
+import math
+import resource
 import time
 from typing import Any
 
@@ -12,6 +14,7 @@ from tiletune.runner.result import Result
 OTHER_LOAD = "other_load"
 PROBES = 4
 DELAYED_S = 300e-6  # a probe takes about 10 us on an idle GPU, and a time slice over 1 ms
+RECENT_S = 1.0
 
 # NVML's reasons for a clock below its maximum, leaving out idleness and users' own settings.
 _THROTTLES = {
@@ -35,7 +38,8 @@ class Clocks:
             self._handle = pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id)
         except pynvml.NVMLError:
             self._handle = None  # some containers hide NVML; the clock stays null
-        self._probe_s()  # the first is slow
+        self._delays = -math.inf, -math.inf  # the last two
+        self._is_delayed()  # the first is slow
 
     def read(self) -> tuple[int | None, str | None]:
         """The multiprocessors' clock in MHz, and what slowed them. Our own work must be done."""
@@ -58,15 +62,23 @@ class Clocks:
         """Whether another program has work on the GPU: then ours waits for its time slice.
 
         NVML's list of processes would not tell: it counts idle ones, and a container hides the
-        others. One slow probe may be our own thread losing its core, so it takes two.
+        others. Work in bursts escapes most probes, so two recent delays count as well.
         """
-        return sum(self._probe_s() > DELAYED_S for _ in range(PROBES)) >= 2
+        delayed, now = any(self._is_delayed() for _ in range(PROBES)), time.monotonic()
+        if delayed:
+            self._delays = self._delays[1], now
+        return delayed or now - self._delays[0] < RECENT_S
 
-    def _probe_s(self) -> float:
-        started = time.perf_counter()
+    def _is_delayed(self) -> bool:
+        """A probe during which this thread lost its core proves nothing."""
+        switches, started = _context_switches(), time.perf_counter()
         call("cuMemsetD32Async", self._word, 0, 1, self._stream)
         call("cuStreamSynchronize", self._stream)
-        return time.perf_counter() - started
+        return time.perf_counter() - started > DELAYED_S and _context_switches() == switches
+
+
+def _context_switches() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
 
 
 def met_other_load(result: Result) -> bool:

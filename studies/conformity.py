@@ -15,7 +15,8 @@ _PLAIN: dict[Any, Callable[[Any], bool]] = {
 
 def conforms(value: Any) -> bool:
     """Whether each field, and everything inside it, has its declared type."""
-    return _test(type(value))(value)
+    kind: Any = type(value)
+    return _test(kind)(value)
 
 
 @cache

@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
+from tiletune import limits
 from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.cache import Cache
 from tiletune.errors import TiletuneError
@@ -76,6 +77,7 @@ class Request:
     def __post_init__(self) -> None:
         if not self.problems or not all(isinstance(p, Problem) for p in self.problems):
             raise TiletuneError("give at least one problem, such as Problem.gemm(16, 4096, 4096)")
+        limits.require_within(len(self.problems), limits.PROBLEMS, "problems", "use several runs")
         if self.time_s is not None and not 0 < self.time_s < math.inf:
             raise TiletuneError(f"the time is {self.time_s!r}; it must be above 0 seconds")
 

@@ -95,7 +95,7 @@ class Store:
             "roofline_us": roofline_us,
             "space": space,
         }
-        with self._guard:
+        with self._writer():  # even a run with nothing left to do writes its tables afresh
             study = self._studies.get(problem)
             if study is None or (not study.history.screened and study.header != header):
                 study = self._create(problem, header)

@@ -2,8 +2,7 @@ import pandas as pd
 import pytest
 from input_samples import LIST, read
 
-from tiletune import Problem, TiletuneError
-from tiletune.inputs import limits
+from tiletune import Problem, TiletuneError, limits
 
 TWO = [Problem.gemm(16, 4096, 512), Problem.gemm(32000, 64, 1024)]
 FRAME = pd.DataFrame({"K": [512, 1024], "M": [16.0, 32000.0], "N": [4096, 64], "us": [1.5, None]})

@@ -146,6 +146,20 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
             opening(tmp_path)
 
 
+def test_a_finished_run_writes_lost_tables_again(tmp_path):
+    run_synthetic(tmp_path, [EXPERTS], trials=2)
+    (tmp_path / "best.parquet").unlink()
+    with Store(tmp_path) as store:
+        store.study(EXPERTS, ENVIRONMENT, 10.0)
+    assert len(tiletune.load(tmp_path)) == 1
+
+
+def test_too_many_problems_are_refused_before_anything_is_done(tmp_path):
+    with pytest.raises(TiletuneError, match="more than 10,000 problems"):
+        tiletune.tune([EXPERTS] * 10_001, out=tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
 def test_no_name_leads_out_of_the_cache(tmp_path):
     cache, sound = Cache(tmp_path / "cache"), "0" * 32
     (tmp_path / "outside.json").write_text('{"name": "x", "hash": "../../outside", "message": ""}')

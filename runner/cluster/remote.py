@@ -25,6 +25,7 @@ from tiletune.runner.client import Launchable, Worker
 from tiletune.runner.device import Device, NoDevice, find_devices
 from tiletune.runner.result import Comparison, Result, Standing
 from tiletune.space.families import config_from_key, find_family
+from tiletune.space.family import Family
 from tiletune.space.problem import Problem
 
 LEASE_S = 20.0  # without a word from its run, a session ends
@@ -76,6 +77,7 @@ class Session:
         self._builders: list[Builder] = []
         self._idle: dict[Toolchain, list[Builder]] = {}
         self._memory = MemoryBudget()
+        self._first, self._warm = threading.Lock(), set[str]()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def worker(self, key: str, device: Device) -> Worker:
@@ -97,6 +99,16 @@ class Session:
                 yield builder
             finally:
                 idle.append(builder)
+
+    @contextmanager
+    def after_first(self, family: Family[Any]) -> Iterator[None]:
+        """A family's first build runs alone, or every thread would compile the same launcher."""
+        with self._first:
+            if family.launcher and family.name not in self._warm:
+                yield
+                self._warm.add(family.name)
+                return
+        yield
 
     def end(self) -> None:
         with _guard:
@@ -169,8 +181,9 @@ def build(
     """This worker's address, the kernels, and how many of them its cache had."""
     address = get_worker().address
     configs = [config_from_key(key) for key in keys]
-    memory_bytes = file_memory_bytes(find_family(configs[0].family), len(configs))
-    with session.builder(toolchains[address], memory_bytes) as builder:
+    family = find_family(configs[0].family)
+    memory_bytes = file_memory_bytes(family, len(configs))
+    with session.after_first(family), session.builder(toolchains[address], memory_bytes) as builder:
         before = builder.counts().cached
         futures = builder.submit(configs, capability)
         return address, [future.result() for future in futures], builder.counts().cached - before

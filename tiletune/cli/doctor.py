@@ -35,7 +35,7 @@ def doctor(json: o.Json = False) -> None:
 
 def _checks() -> dict[str, Callable[[], str]]:
     from tiletune.codegen import nvrtc, toolchain
-    from tiletune.codegen.cache import Cache
+    from tiletune.codegen.cache import CACHE_VARIABLE, Cache
     from tiletune.codegen.host import usable_cores, usable_memory_bytes
     from tiletune.runner import cublas
     from tiletune.studies.machine import find_machine
@@ -50,13 +50,12 @@ def _checks() -> dict[str, Callable[[], str]]:
                 f"NVIDIA GPU and driver, and check CUDA_VISIBLE_DEVICES"
             )
         memory = f"{device.memory_bytes / 2**30:.0f} GiB"
-        return f"{device.name}, sm{device.capability}, {memory}, driver for CUDA {device.driver}"
+        name = f"{len(machine.devices)} x " * (len(machine.devices) > 1) + device.name
+        others = "".join(f"; also {each.name}, with --device" for each in machine.others)
+        return f"{name}, sm{device.capability}, {memory}, driver for CUDA {device.driver}{others}"
 
     def nvcc() -> str:
-        found = toolchain.find_nvcc(
-            device.capability if device else machine.target.capability,
-            device.driver_version // 1000 if device else None,
-        )
+        found = toolchain.find_nvcc(*machine.builds_for)
         return f"{found.version} at {found.path}"
 
     def cutlass() -> str:
@@ -64,7 +63,11 @@ def _checks() -> dict[str, Callable[[], str]]:
         return f"{found.version} at {found.include}"
 
     def cache() -> str:
-        root = Cache().root
+        root = (opened := Cache()).root
+        if opened.read_only:
+            raise TiletuneError(
+                f"{root} is read-only, so new builds are not kept; set {CACHE_VARIABLE}"
+            )
         kernels = len(list(root.glob("kernels/*.json")))
         size_mib = sum(path.stat().st_size for path in root.glob("files/*")) / 2**20
         free_gib = shutil.disk_usage(root).free / 2**30

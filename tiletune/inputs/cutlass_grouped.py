@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from tiletune import limits
 from tiletune.errors import TiletuneError
-from tiletune.inputs import limits
 from tiletune.inputs.entry import Entry
 from tiletune.inputs.records import parse_size
 from tiletune.inputs.source import Source, located

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tiletune import limits
 from tiletune.errors import TiletuneError
-from tiletune.inputs import delimited, limits
+from tiletune.inputs import delimited
 from tiletune.inputs.source import Source, located
 from tiletune.inputs.values import is_number, key, shown, whole
 from tiletune.space.problem import ROUTINGS, Problem

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tiletune import limits
 from tiletune.errors import TiletuneError
-from tiletune.inputs import limits
 from tiletune.inputs.columns import choose_columns, find_columns, gives_sizes
 from tiletune.inputs.entry import Entry
 from tiletune.inputs.records import Record, read_record

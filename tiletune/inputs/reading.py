@@ -7,8 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from tiletune import limits
 from tiletune.errors import TiletuneError, require_choice
-from tiletune.inputs import limits
 from tiletune.inputs.entry import Entry, Skip
 from tiletune.inputs.expert_counts import ExpertCounts
 from tiletune.inputs.formats import read_entries

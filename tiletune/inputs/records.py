@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from tiletune import limits
 from tiletune.errors import TiletuneError, require_choice
-from tiletune.inputs import limits
 from tiletune.inputs.entry import Entry, from_blas
 from tiletune.inputs.precision import (
     Precision,

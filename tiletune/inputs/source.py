@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tiletune import limits
 from tiletune.errors import TiletuneError
-from tiletune.inputs import limits
 
 _MARKS = (  # UTF-32's mark begins with UTF-16's, so it comes first
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tiletune import limits
 from tiletune.errors import TiletuneError
-from tiletune.inputs import limits
 from tiletune.inputs.model import architectures
 from tiletune.inputs.model.linear import Linear, Sharding
 from tiletune.inputs.model.settings import Settings

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from tiletune import limits
 from tiletune.errors import TiletuneError
-from tiletune.inputs import limits
 from tiletune.inputs.model.settings import Settings
 from tiletune.inputs.source import Source
 from tiletune.inputs.values import is_number, label, plain, real, whole
