@@ -159,9 +159,9 @@ class Builder:
                 name = job.config.kernel_name
                 resources = nvcc.resources(compiled.log, name)
                 self._finish(job, Artifact(name, job.hash, library, *resources, share_s, image))
-        elif len(batch) > 1:  # halve the file until the kernels at fault stand alone
-            self._build(family, batch[: len(batch) // 2])
-            self._build(family, batch[len(batch) // 2 :])
+        elif len(batch) > 1:
+            for part in _split_failed(batch, compiled.log):
+                self._build(family, part)
         elif message := nvcc.diagnostic(compiled.log):
             self._finish(
                 batch[0], BuildFailure(batch[0].config.kernel_name, batch[0].hash, message)
@@ -195,3 +195,12 @@ class Builder:
     def _finish(self, job: _Job, built: Built) -> None:
         self._cache.add(built)
         job.future.set_result(built)
+
+
+def _split_failed(batch: Sequence[_Job], log: str) -> list[Sequence[_Job]]:
+    """Smaller files, until the kernels at fault stand alone. The log often names them."""
+    named = [job for job in batch if job.config.kernel_name in log]
+    others = [job for job in batch if job not in named]
+    if named and others:
+        return [others, *([job] for job in named)]
+    return [batch[: len(batch) // 2], batch[len(batch) // 2 :]]

@@ -88,6 +88,21 @@ def test_concurrent_runs_share_a_cache_and_damage_is_rebuilt(planted, tmp_path):
     assert build(configs[:1], tmp_path)[1] == BuildCounts(built=1)
 
 
+def test_a_kernel_that_the_log_names_is_set_apart_at_once(planted, tmp_path, monkeypatch):
+    configs = planted_configs("none", "faults", "does_not_compile", "hangs", "none_but_slow")
+    files = []
+
+    def compile_library(toolchain, source, *_):
+        files.append(source.count("__global__"))
+        if "no_such_function" in source:
+            return nvcc.Compiled(None, f"kernels.cu(1): error: in {configs[2].kernel_name}")
+        return nvcc.Compiled(b"a library", "")
+
+    monkeypatch.setattr(nvcc, "compile_library", compile_library)
+    assert build(configs, tmp_path, jobs=1)[1] == BuildCounts(built=4, failed=1)
+    assert files == [5, 4, 1]
+
+
 def test_a_compiler_that_dies_is_not_held_against_the_kernel(planted, tmp_path, monkeypatch):
     monkeypatch.setattr(nvcc, "compile_library", lambda *_: nvcc.Compiled(None, "Killed"))
     with pytest.raises(TiletuneError, match="not because of the kernel: Killed"):
