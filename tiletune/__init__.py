@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tiletune.space.problem import Problem
     from tiletune.space.rules import problem_rule, rule
     from tiletune.studies.run import TuneResult, tune
+    from tiletune.studies.shipping.bundle import export_bundle
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "TiletuneError",
     "TuneResult",
     "add_family",
+    "export_bundle",
     "load",
     "problem_rule",
     "rule",
@@ -34,6 +36,7 @@ _HOMES = {
     "TiletuneError": "errors",
     "TuneResult": "studies.run",
     "add_family": "space.families.own",
+    "export_bundle": "studies.shipping.bundle",
     "load": "serving.table",
     "problem_rule": "space.rules",
     "rule": "space.rules",
