@@ -4,17 +4,21 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from tiletune.space.config import Config
 from tiletune.space.families import find_family
-from tiletune.space.family import Family
 
 
-def file_memory_bytes(family: Family[Any], kernels: int) -> int:
-    """The compiler's peak. About a third of a full file's is what its kernels have in common."""
-    full = family.kernels_per_file
-    return family.build_memory_bytes * (2 * kernels + full) // (3 * full)
+def file_memory_bytes(configs: Sequence[Config]) -> int:
+    """The compiler's peak for these kernels of one family.
+
+    A third of a full file's is what its kernels have in common. Each further set of types and
+    layouts shares little of that.
+    """
+    family = find_family(configs[0].family)
+    full, sets = family.kernels_per_file, {tuple(c.values("given").values()) for c in configs}
+    share = (2 * len(configs) + full) / (3 * full) + (len(sets) - 1) / full
+    return round(family.build_memory_bytes * share)
 
 
 def plan_files(configs: Sequence[Config], jobs: int, memory_bytes: int) -> list[list[Config]]:
@@ -29,7 +33,7 @@ def plan_files(configs: Sequence[Config], jobs: int, memory_bytes: int) -> list[
     if not groups:
         return []
     counts = {
-        key: math.ceil(len(group) / _most_kernels(find_family(key[0]), memory_bytes))
+        key: math.ceil(len(group) / _most_kernels(group, memory_bytes))
         for key, group in groups.items()
     }
     for _ in range(-sum(counts.values()) % jobs):  # split the fullest for the idle cores
@@ -43,6 +47,6 @@ def plan_files(configs: Sequence[Config], jobs: int, memory_bytes: int) -> list[
     return sorted(files, key=lambda file: min(place[config.kernel_name] for config in file))
 
 
-def _most_kernels(family: Family[Any], memory_bytes: int) -> int:
-    sizes = range(1, family.kernels_per_file + 1)
-    return max((n for n in sizes if file_memory_bytes(family, n) <= memory_bytes), default=1)
+def _most_kernels(group: Sequence[Config], memory_bytes: int) -> int:
+    sizes = range(1, find_family(group[0].family).kernels_per_file + 1)
+    return max((n for n in sizes if file_memory_bytes(group[:n]) <= memory_bytes), default=1)

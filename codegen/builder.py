@@ -125,7 +125,7 @@ class Builder:
 
     def _run(self, family: Family[Any], batch: Sequence[_Job]) -> None:
         try:
-            with self._memory.lend(file_memory_bytes(family, len(batch))):
+            with self._memory.lend(file_memory_bytes([job.config for job in batch])):
                 self._build(family, batch)
         except Exception as error:
             for job in batch:

@@ -151,8 +151,10 @@ def test_similar_kernels_share_a_file_that_fits_in_memory():
     configs = [family.parse(each)[0] for each in keys]
     files = plan_files(configs, jobs=2, memory_bytes=64 << 30)
     assert [[config.tile_n for config in file] for file in files] == [[128] * 3, [64] * 3]
-    small = plan_files(configs, jobs=1, memory_bytes=file_memory_bytes(family, 2))
+    small = plan_files(configs, jobs=1, memory_bytes=file_memory_bytes(configs[:2]))
     assert [len(file) for file in small] == [2, 2, 2]
+    mixed = [configs[0], family.parse({"dtype": "e4m3"})[0]]
+    assert file_memory_bytes(mixed) > file_memory_bytes(configs[:2])
 
 
 def test_compilers_wait_for_memory(monkeypatch):

@@ -182,7 +182,7 @@ def build(
     address = get_worker().address
     configs = [config_from_key(key) for key in keys]
     family = find_family(configs[0].family)
-    memory_bytes = file_memory_bytes(family, len(configs))
+    memory_bytes = file_memory_bytes(configs)
     with session.after_first(family), session.builder(toolchains[address], memory_bytes) as builder:
         before = builder.counts().cached
         futures = builder.submit(configs, capability)
