@@ -1,93 +1,132 @@
-"""Fit the `wgmma` cost model's constants to recorded times, and print them. It needs no GPU.
+"""Fit the `wgmma` cost model to the recordings in recordings/fitting/. It needs no GPU.
 
-python benchmarks/fit_cost.py [RECORDING...]
+python benchmarks/fit_cost.py
 
-The default is recordings/fitting/. Only the order within a problem matters, and most near its top.
+It rewrites the family's fitted.json. Only the order within a problem matters, most near its top.
 """
 
-import sys
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from scipy.optimize import least_squares
+from sklearn.linear_model import Ridge
 
 from tiletune.space.families import config_from_key
-from tiletune.space.families.wgmma.cost import FITTED, Constants, Floats, Kernels, predict_us
+from tiletune.space.families.wgmma import cost
+from tiletune.space.families.wgmma.cost import Constants, Floats
+from tiletune.space.problem import KINDS
 from tiletune.studies.recordings import load_histories
 from tiletune.studies.records import History
 
 FITTING = Path(__file__).parent / "recordings" / "fitting"
-NEAR = 0.08  # a row this far behind the best, measured or predicted, counts half
+NEAR = 0.1  # a row this far behind the best, measured or predicted, counts half
 LEVEL = 0.5  # the weight of a whole problem's error
-STIFFNESS = 0.02  # holds a constant that the data says little about
+OUTLIER = 0.015  # beyond this, an error counts less than its square
+STIFFNESS = 0.03  # holds a constant that the data says little about
+RIDGE, OWN_SHARE = 1.0, 0.5  # a kind's own corrections are held closer than the shared ones
 
 
 @dataclass
 class Case:
     history: History
-    kernels: Kernels
-    measured: Floats
+    kernels: cost.Kernels
+    measured: Floats  # logarithms, the fastest first
+    weights: Floats
 
     @classmethod
     def of(cls, history: History) -> "Case":
         trials = history.ranked
-        kernels = Kernels([config_from_key(trial.kernel.config) for trial in trials])
-        return cls(history, kernels, np.log([trial.result.score_us for trial in trials]))
+        kernels = cost.Kernels([config_from_key(trial.kernel.config) for trial in trials])
+        measured = np.log([trial.result.score_us for trial in trials])
+        return cls(history, kernels, measured, np.ones(len(trials)))
 
-    def predicted(self, fit: Constants) -> Floats:
+    def estimate(self, fit: Constants) -> cost.Estimate:
         problem = self.history.problem.row_major
-        return np.log(predict_us(self.kernels, problem, self.history.hardware, fit))
+        return cost.estimate(self.kernels, problem, self.history.hardware, fit)
 
-    def weights(self, fit: Constants) -> Floats:
-        predicted = self.predicted(fit)
+    def weigh(self, fit: Constants) -> None:
+        predicted = np.log(self.estimate(fit).time_us)
         behind = np.minimum(self.measured - self.measured[0], predicted - predicted.min())
-        return 1 / (1 + behind / NEAR)
+        self.weights = 1 / (1 + behind / NEAR)
 
-    def errors(self, fit: Constants, weights: Floats) -> Floats:
-        errors = self.predicted(fit) - self.measured
-        level = np.average(errors, weights=weights**2)
-        return np.append((errors - level) * weights, LEVEL * level)
+    def centred(self, values: Floats) -> Floats:
+        """Weighted rows without their mean, and then that mean."""
+        level = np.average(values, axis=0, weights=self.weights**2)
+        return np.concatenate([((values - level).T * self.weights).T, [LEVEL * level]])
 
-    def share(self, fit: Constants, trials: int) -> float:
-        """Of the best, that the model's first few rows reach."""
-        return np.exp(
-            self.measured[0] - self.measured[self.predicted(fit).argsort()[:trials]].min()
-        )
+    def errors(self, fit: Constants) -> Floats:
+        return self.measured - np.log(self.estimate(fit).time_us)
 
-
-def fitted(cases: list[Case], start: Constants = FITTED) -> Constants:
-    for _ in range(2):  # the weights depend on the fit
-        weights = [case.weights(start) for case in cases]
-
-        def residuals(logs: Floats, start: Constants = start, weights: list = weights) -> Floats:
-            fit = Constants(*np.exp(logs) * start)
-            errors = [case.errors(fit, w) for case, w in zip(cases, weights, strict=True)]
-            return np.concatenate([*errors, STIFFNESS * logs])
-
-        found = least_squares(
-            residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.015, max_nfev=25, ftol=1e-4
-        )
-        start = Constants(*np.exp(found.x) * start)
-    return start
+    def design(self, fit: Constants) -> Floats:
+        """The traits for each limit: first as all kinds share them, then for each kind."""
+        found = self.estimate(fit)
+        traits = np.array(list(found.traits.values()), float)
+        both = np.concatenate([traits * found.streaming, traits * (1 - found.streaming)]).T
+        own = (OWN_SHARE * (kind == self.history.problem.kind) for kind in KINDS)
+        return np.concatenate([share * both for share in (1, *own)], axis=1)
 
 
-def summary(cases: list[Case], fit: Constants) -> None:
-    for kind in sorted({case.history.problem.kind for case in cases}):
-        some = [case for case in cases if case.history.problem.kind == kind]
-        error = np.mean([np.abs(case.errors(fit, case.weights(fit))[:-1]).mean() for case in some])
-        shares = [np.mean([case.share(fit, trials) for case in some]) for trials in (1, 4, 16)]
+def fit_constants(cases: list[Case], start: Constants) -> Constants:
+    def residuals(logs: Floats) -> Floats:
+        fit = Constants(*np.exp(logs) * start)
+        return np.concatenate([*(c.centred(c.errors(fit)) for c in cases), STIFFNESS * logs])
+
+    found = least_squares(
+        residuals, np.zeros(len(start)), loss="soft_l1", f_scale=OUTLIER, max_nfev=20, ftol=1e-3
+    )
+    return Constants(*np.exp(found.x) * start)
+
+
+def fit_corrections(cases: list[Case], fit: Constants) -> Floats:
+    design = np.concatenate([case.centred(case.design(fit)) for case in cases])
+    errors = np.concatenate([case.centred(case.errors(fit)) for case in cases])
+    ridge, trust = Ridge(RIDGE, fit_intercept=False), np.ones(len(errors))
+    for _ in range(4):
+        ridge.fit(design, errors, sample_weight=trust)
+        trust = 1 / np.hypot(1, (errors - ridge.predict(design)) / OUTLIER)
+    return ridge.coef_
+
+
+def report_held_out(cases: list[Case], fit: Constants, folds: int = 5) -> None:
+    """Each n and k is judged by corrections that were fitted without it."""
+    shapes = sorted({(case.history.problem.n, case.history.problem.k) for case in cases})
+    fold = [shapes.index((c.history.problem.n, c.history.problem.k)) % folds for c in cases]
+    found = {kind: [] for kind in KINDS}
+    for held in range(folds):
+        factors = fit_corrections([c for c, f in zip(cases, fold, strict=True) if f != held], fit)
+        for case in (c for c, f in zip(cases, fold, strict=True) if f == held):
+            errors = case.errors(fit) - case.design(fit) @ factors
+            order = case.measured[(case.measured - errors).argsort()]
+            shares = [np.exp(case.measured[0] - order[:rows].min()) for rows in (1, 4, 16)]
+            found[case.history.problem.kind].append([np.abs(case.centred(errors)).mean(), *shares])
+    for kind, rows in found.items():
+        error, *shares = np.mean(rows, axis=0)
         print(f"{kind}: error {error:.2%}; first 1, 4, 16 rows:", *(f"{s:.1%}" for s in shares))
 
 
-def load_cases(paths: list[Path]) -> list[Case]:
-    histories = [history for path in paths for history in load_histories(path)]
-    return [Case.of(h) for h in histories if h.winner and h.winner.kernel.family == "wgmma"]
+def write(cases: list[Case], fit: Constants) -> None:
+    names = cases[0].estimate(fit).traits
+    shared, *own = fit_corrections(cases, fit).reshape(1 + len(KINDS), 2, len(names))
+    corrections = {
+        kind: dict(zip(names, (shared + OWN_SHARE * each).T.round(4).tolist(), strict=True))
+        for kind, each in zip(KINDS, own, strict=True)
+    }
+    constants = {name: float(f"{value:.4g}") for name, value in fit._asdict().items()}
+    text = json.dumps({"constants": constants, "corrections": corrections}, indent=1)
+    cost.FITTED_FILE.write_text(text.replace("\n    ", " ").replace("\n   ]", " ]") + "\n")
+
+
+def load_cases() -> list[Case]:
+    return [Case.of(h) for path in sorted(FITTING.iterdir()) for h in load_histories(path)]
 
 
 if __name__ == "__main__":
-    every = load_cases(list(map(Path, sys.argv[1:])) or sorted(FITTING.iterdir()))
-    summary(every, FITTED)
-    summary(every, constants := fitted(every))
-    for name, value in constants._asdict().items():
-        print(f"    {name}: float = {value:.3g}")
+    every, constants = load_cases(), cost.CONSTANTS
+    for _ in range(2):  # the weights depend on the fit
+        for each in every:
+            each.weigh(constants)
+        constants = fit_constants(every, constants)
+    report_held_out(every, constants)
+    write(every, constants)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import bench_for, open_kernels
+from harness import bench_for, gpu, open_kernels
 from rivals import inductor, rivals
 from suites import SUITES
 from torch_views import view
@@ -23,6 +23,8 @@ from tiletune import Problem
 from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.cache import Cache
 from tiletune.runner.bench import Bench
+from tiletune.runner.launch import Kernel
+from tiletune.runner.turns import turn_on
 from tiletune.runner.verify import Launch
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key
@@ -53,9 +55,10 @@ def repeats_exactly(bench: Bench, launch: Launch) -> bool:
         return not differs.item()
 
 
-def measure(problem: Problem, winner: Config, with_inductor: bool) -> Figures:
-    kernel, overlapping = open_kernels([winner, winner.changed({"dependent_launch": 1})])
-    with bench_for(problem) as bench:
+def measure(
+    problem: Problem, winner: Config, kernel: Kernel, overlapping: Kernel, with_inductor: bool
+) -> Figures:
+    with turn_on(gpu().support.device), bench_for(problem) as bench:
         ours = bench.bind(kernel)
         checked = bench.verify(ours)
         assert checked.ok, checked
@@ -113,11 +116,10 @@ def main() -> None:
         result = tiletune.tune(
             problems, arch="sm90", family="wgmma", out=options.out / suite, require_gpu=True
         )
-        winners = map(config_from_key, result.best["config"])
-        figures[suite] = [
-            measure(problem, winner, options.inductor)
-            for problem, winner in zip(problems, winners, strict=True)
-        ]
+        winners = [config_from_key(key) for key in result.best["config"]]
+        overlapping = [winner.changed({"dependent_launch": 1}) for winner in winners]
+        each = zip(problems, winners, open_kernels(winners), open_kernels(overlapping), strict=True)
+        figures[suite] = [measure(*one, options.inductor) for one in each]
         report(suite, figures[suite])
         built = map(Cache().find, result.trials["kernel_hash"].unique())
         builds_s = [each.build_s for each in built if isinstance(each, Artifact)]

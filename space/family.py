@@ -29,6 +29,7 @@ class Family(ABC, Generic[C]):
         build_memory_bytes: The peak memory of a run that is full.
         build_s: About what one kernel of a full file costs one core. The search tries fewer
             kernels, and more launches of each, where this is high.
+        model_error: The cost model's usual relative error. The search strays so far from it.
     """
 
     config_type: type[C]
@@ -41,6 +42,7 @@ class Family(ABC, Generic[C]):
     kernels_per_file: ClassVar[int] = 1
     build_memory_bytes: ClassVar[int] = 1 << 30
     build_s: ClassVar[float] = 3.5
+    model_error: ClassVar[float] = 0.08
 
     @property
     def name(self) -> str:

@@ -11,9 +11,9 @@ from tiletune.space.family import Family
 from tiletune.space.problem import Problem
 from tiletune.space.target import Hardware
 
-# Each kernel that a niche has already supplied makes its next one look this much slower. The
-# model's errors are shared within a niche, so a list from one niche would be one bet.
-CROWDING = 0.003
+# Each kernel that a niche has already supplied makes its next one look slower, by this share of
+# the model's error. That is shared within a niche, so a list from one niche would be one bet.
+CROWDING = 0.08
 
 
 @runtime_checkable
@@ -62,8 +62,8 @@ def _best(
 ) -> list[tuple[float, Candidate]]:
     times_us = predict(space.family, configs, space.problem, hardware)
     supplied: Counter[Hashable] = Counter()
-    crowded = []
+    crowded, crowding = [], CROWDING * space.family.model_error
     for index in sorted(range(len(configs)), key=times_us.__getitem__)[: most and 6 * most]:
         supplied[niche := space.family.niche(configs[index])] += 1
-        crowded.append((times_us[index] * (1 + CROWDING * supplied[niche]), index))
+        crowded.append((times_us[index] * (1 + crowding * supplied[niche]), index))
     return [(us, Candidate(configs[i], times_us[i])) for us, i in sorted(crowded)[:most]]

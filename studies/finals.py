@@ -1,10 +1,12 @@
 """Choosing a problem's winner. Screening is too short and too noisy to do that."""
 
 from tiletune.space.families import find_family
+from tiletune.space.workload import traffic_bytes
 from tiletune.studies.records import History, TrialRecord
 
-FASTEST_FINALISTS, OTHER_FINALISTS = 4, 4
-OUTPACED = 1.1  # times the best score; no final has made up so much
+FINALISTS, HOT_FINALISTS = 6, 12  # half are the fastest, and half from other niches
+HOT_INTENSITY = 100  # FLOPs a byte, from which on a final runs at the power cap
+OUTPACED = 1.08  # times the best score; no final has made up so much
 
 
 def finalists(history: History) -> list[TrialRecord]:
@@ -13,7 +15,8 @@ def finalists(history: History) -> list[TrialRecord]:
     Screening is in short bursts. Under the sustained load of a final the power cap bites harder,
     and another shape of tile may win.
     """
-    ranked = history.ranked
+    ranked, problem = history.ranked, history.problem
+    count = HOT_FINALISTS if problem.flops > HOT_INTENSITY * traffic_bytes(problem) else FINALISTS
     best_launches = {trial.kernel.kernel: trial for trial in reversed(ranked)}
     chosen: list[TrialRecord] = []
     niches = set()
@@ -23,7 +26,7 @@ def finalists(history: History) -> list[TrialRecord]:
         if (config := trial.kernel.known_config) is None:
             continue
         niche = (config.family, find_family(config.family).niche(config))
-        if len(chosen) < FASTEST_FINALISTS or niche not in niches:
+        if len(chosen) < count // 2 or niche not in niches:
             chosen.append(trial)
             niches.add(niche)
-    return chosen[: FASTEST_FINALISTS + OTHER_FINALISTS]
+    return chosen[:count]

@@ -25,7 +25,7 @@ SAMPLERS = ("model", "tpe", "random", "grid")
 
 # No kernel was seen to beat this share of an H100's nominal rates, after so long a start.
 BEST_SHARE, LAUNCH_US = 0.96, 2.2
-NEAR_FLOOR = 1.01
+NEAR_FLOOR = 1.003
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,17 @@
 """Learning where the cost model is wrong, from a problem's trials and those of similar ones."""
 
-import functools
 import math
 import operator
 import random
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.spatial.distance import cdist
 from scipy.special import ndtr
 from sklearn import config_context
 from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import RBF, Kernel
+from sklearn.gaussian_process.kernels import Kernel
 
 from tiletune.space.enumeration import Space
 from tiletune.space.ranking import Candidate
@@ -21,35 +20,28 @@ from tiletune.studies.experience import Lesson, position
 Floats = NDArray[np.float64]
 
 SHORTLIST = 160  # candidates whose covariances are worked out
-IGNORED, EXACT = 1e6, 0.1  # length scales
+IGNORED, EXACT = math.inf, 0.1  # length scales
 
 
-class Settings(NamedTuple):
-    """Of the logarithm of a score over its estimate. A few dozen trials could not fit them.
-
-    A pair is a spread, and the distance over which it is shared.
-    """
-
-    noise: float = 0.006
-    near: tuple[float, float] = (0.02, 1.5)
-    far: tuple[float, float] = (0.04, 4.0)
-    launch: tuple[float, float] = (0.008, 1.5)  # what a launch does to any kernel
-    niche: float = 0.03  # of all the kernels in one niche
-    offset: float = 0.1  # of a whole problem
-    launch_weight: float = 0.4  # a launch axis moves the time less than a compiled one
-    otherness: float = 0.4  # the least distance between two problems
-    doubt: float = 0.25  # a far slower trial says that its region is bad, and little more
-    jitter: float = 0.002  # the seed's part: it orders rows that the models cannot tell apart
-
-
-SETTINGS = Settings()
+# Of the logarithm of a score over its estimate: the share of the model's error that each part
+# has, and the distance over which it is shared. A few dozen trials could not fit these.
+NEAR, FAR = (0.6, 0.9), (0.65, 3.0)
+LAUNCH = (0.35, 1.5)  # what a launch does to any kernel
+NICHE = 0.4  # of all the kernels in one niche
+OFFSET = 3.0  # of a whole problem
+LAUNCH_WEIGHT = 0.2  # a launch axis moves the time less than a compiled one
+OTHERNESS = 0.4  # the least distance between two problems
+NOISE = 0.004
+DOUBT = 0.2  # a far slower trial says that its region is bad, and little more
+JITTER = 0.002  # the seed's part: it orders rows that the models cannot tell apart
+MOST_TRIALS = 256  # the process's work grows with the cube of their number
 
 
 class Surrogate:
     """A Gaussian process over one space's axes and the problems' sizes."""
 
-    def __init__(self, space: Space, settings: Settings = SETTINGS) -> None:
-        self._settings, self._family = settings, space.family
+    def __init__(self, space: Space) -> None:
+        self._family = space.family
         self._niches: dict[Hashable, int] = {}
         searched = {name: values for name, values in space.axes.items() if len(values) > 1}
         named = {name for name, values in searched.items() if isinstance(values[0], str)}
@@ -72,11 +64,11 @@ class Surrogate:
         The first lesson is the problem's own. Each choice is taken as tried, which leaves less
         to hope for in its like, so that a batch is not one bet.
         """
-        settings, own = self._settings, lessons[0]
+        own = lessons[0]
         process, level = self._fit(lessons)
         asked = self._features(options, own, 0)
         base = np.log([option.predicted_us for option in options]) + level + np.log1p(prices)
-        base += settings.jitter * np.random.default_rng(rng.getrandbits(32)).random(len(base))
+        base += JITTER * np.random.default_rng(rng.getrandbits(32)).random(len(base))
         with config_context(assume_finite=True, skip_parameter_validation=True):
             mean, deviation = process.predict(asked, return_std=True)
             mean += base
@@ -90,9 +82,7 @@ class Surrogate:
             chosen = int(gains.argmax())
             yield float(gains[chosen]), options[short[chosen]]
             shared = covariance[chosen]
-            covariance = covariance - np.outer(shared, shared) / (
-                shared[chosen] + settings.noise**2
-            )
+            covariance = covariance - np.outer(shared, shared) / (shared[chosen] + NOISE**2)
             best, left[chosen] = min(best, mean[chosen]), False
 
     def _fit(self, lessons: Sequence[Lesson]) -> tuple[GaussianProcessRegressor, float]:
@@ -107,7 +97,7 @@ class Surrogate:
                 levels.append(float(np.median(error)))
                 errors.append(error - levels[-1])
                 behind = scores - scores.min()
-                noises.append(self._settings.noise**2 + (self._settings.doubt * behind) ** 2)
+                noises.append(NOISE**2 + (DOUBT * behind) ** 2)
         if not rows:
             return GaussianProcessRegressor(self._kernel), 0.0
         process = GaussianProcessRegressor(
@@ -131,18 +121,42 @@ class Surrogate:
 
     def _covariance(self) -> Kernel:
         """Its columns are the axes, the niche, and the problem's position, otherness and number."""
-        s, unused = self._settings, [IGNORED] * len(self._is_launch)
-        problem = [1.0] * 4 + [1 / s.otherness, IGNORED]
-        weights = [s.launch_weight if launch else 1 for launch in self._is_launch]
-        launches = [s.launch[1] if launch else IGNORED for launch in self._is_launch]
+        error, unused = self._family.model_error, [IGNORED] * len(self._is_launch)
+        problem = [1.0] * 4 + [1 / OTHERNESS, IGNORED]
+        weights = [LAUNCH_WEIGHT if launch else 1 for launch in self._is_launch]
+        launches = [LAUNCH[1] if launch else IGNORED for launch in self._is_launch]
         parts = (
-            (s.near[0], [*(s.near[1] / weight for weight in weights), IGNORED, *problem]),
-            (s.far[0], [*(s.far[1] / weight for weight in weights), IGNORED, *problem]),
-            (s.launch[0], [*launches, IGNORED, *problem]),
-            (s.niche, [*unused, EXACT, *problem]),
-            (s.offset, [*unused, *[IGNORED] * 6, EXACT]),
+            (NEAR[0], [*(NEAR[1] / weight for weight in weights), IGNORED, *problem]),
+            (FAR[0], [*(FAR[1] / weight for weight in weights), IGNORED, *problem]),
+            (LAUNCH[0], [*launches, IGNORED, *problem]),
+            (NICHE, [*unused, EXACT, *problem]),
+            (OFFSET, [*unused, *[IGNORED] * 6, EXACT]),
         )
-        return functools.reduce(operator.add, (size**2 * RBF(scales) for size, scales in parts))
+        return _Bells(tuple(((share * error) ** 2, 1 / np.array(spans)) for share, spans in parts))
+
+
+class _Bells(Kernel):  # type: ignore[misc]
+    """A sum of RBF kernels. scikit-learn's own sum spends most of a fit on inspecting its parts."""
+
+    hyperparameters = ()
+
+    def __init__(self, parts: tuple[tuple[float, Floats], ...]) -> None:
+        self.parts = parts
+
+    def __call__(self, x: Floats, y: Floats | None = None, eval_gradient: bool = False) -> Floats:
+        y = x if y is None else y
+        total = np.zeros((len(x), len(y)))
+        for variance, scales in self.parts:
+            used = scales > 0
+            squares = cdist(x[:, used] * scales[used], y[:, used] * scales[used], "sqeuclidean")
+            total += variance * np.exp(-0.5 * np.minimum(squares, 60))
+        return total
+
+    def diag(self, x: Floats) -> Floats:
+        return np.full(len(x), sum(variance for variance, _ in self.parts))
+
+    def is_stationary(self) -> bool:
+        return True
 
 
 def _expected_gain(lead: Floats, deviation: Floats) -> Floats:
@@ -150,6 +164,5 @@ def _expected_gain(lead: Floats, deviation: Floats) -> Floats:
     return np.asarray(lead * ndtr(z) + deviation * np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
 
 
-def _fastest(lesson: Lesson, most: int = 256) -> list[tuple[Candidate, float]]:
-    """The process's work grows with the cube of the trials."""
-    return sorted(lesson.trials, key=lambda trial: trial[1])[:most]
+def _fastest(lesson: Lesson) -> list[tuple[Candidate, float]]:
+    return sorted(lesson.trials, key=lambda trial: trial[1])[:MOST_TRIALS]

@@ -19,6 +19,7 @@ class Wgmma(Family[WgmmaConfig]):
     template = "wgmma/file.cu.j2"
     launcher = "wgmma/launcher.cu.j2"
     build_s = 0.5
+    model_error = 0.03
 
     def given(self, problem: Problem) -> dict[str, Value]:
         left, right = problem.factor_layouts

@@ -1,6 +1,12 @@
-"""An analytic estimate of `wgmma` kernels' times, for thousands of them at once."""
+"""An estimate of `wgmma` kernels' times, for thousands of them at once.
 
-from collections.abc import Sequence
+The core is analytic. What it leaves out is fitted: each of a few traits moves the time by one
+factor where memory is the limit, and by another where the multiprocessors are.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +14,7 @@ from numpy.typing import NDArray
 
 from tiletune.space.cost import memory_us
 from tiletune.space.dtypes import DTYPES
-from tiletune.space.families.wgmma.config import COST_TRAITS, WgmmaConfig
+from tiletune.space.families.wgmma.config import COST_TRAITS, LINE_BYTES, WgmmaConfig
 from tiletune.space.problem import Problem
 from tiletune.space.target import KIB, REGISTERS_PER_SM, TARGETS, Hardware
 from tiletune.space.workload import size_counts
@@ -17,29 +23,35 @@ Floats = NDArray[np.float64]
 
 
 class Constants(NamedTuple):
-    """In clock cycles and bytes. `benchmarks/fit_cost.py` fits them to H100 timings."""
+    """In clock cycles and bytes."""
 
-    clock_share: float = 0.74  # of the nominal clock, under the power cap
-    instruction_clocks: float = 25  # the least between two of one warpgroup's instructions
-    smem_rate: float = 165
-    l2_rate: float = 6000  # to all multiprocessors together
-    inbound_rate: float = 157  # into one
-    latency: float = 1850
-    fetch_energy: float = 0.0014  # lost clocks for each byte from the L2
-    step_clocks: float = 0.739
-    fragment_clocks: float = 200  # a step that first loads registers, as in f32 and f64
-    staged_rate: float = 9  # outputs a clock
-    direct_rate: float = 1.99
-    ending_clocks: float = 96.4
-    partials_rate: float = 20.4
-    memory_share: float = 0.968
-    overlap: float = 4.74  # how well the blocks' own time hides behind the memory's
-    idle_relief: float = 0.0052  # idle multiprocessors leave power for the others
-    cluster_us: float = 0.0368
-    launch_us: float = 3.08
+    clock_share: float  # of the nominal clock, in a short burst
+    instruction_clocks: float  # the least between two of one warpgroup's instructions
+    smem_rate: float
+    l2_rate: float  # to all multiprocessors together
+    inbound_rate: float  # into one
+    latency: float
+    step_overlap: float  # how well a step's activities hide behind the longest
+    fetch_energy: float  # lost clocks for each byte from the L2
+    step_clocks: float
+    fragment_clocks: float  # a step that first loads registers, as in f32 and f64
+    lone_share: float  # nobody fills the tensor cores while a lone consumer adds or loads
+    mask_clocks: float  # for each of a consumer's rows, in a step on the diagonal
+    staged_rate: float  # outputs a clock
+    direct_rate: float  # 16-bit outputs fill only half of each sector that they touch
+    ending_clocks: float
+    partials_rate: float
+    uneven_tiles: float  # how many more than the mean the busiest multiprocessor gets of experts'
+    memory_share: float
+    overlap: float  # how well the blocks' own time hides behind the memory's
+    idle_relief: float  # idle multiprocessors leave power for the others
+    launch_us: float
 
 
-FITTED = Constants()
+FITTED_FILE = Path(__file__).with_name("fitted.json")  # benchmarks/fit_cost.py writes it
+_FITTED = json.loads(FITTED_FILE.read_text())
+CONSTANTS = Constants(**_FITTED["constants"])
+CORRECTIONS: dict[str, dict[str, list[float]]] = _FITTED["corrections"]
 
 # Clusters lie within one GPC of 16 or 18 multiprocessors, so larger ones leave some unused.
 _USABLE_SHARE = np.array([0, 132, 132, 117, 120, 102, 102, 102, 102]) / 132
@@ -59,81 +71,154 @@ class Kernels:
         return self._columns[name]
 
 
+class Estimate(NamedTuple):
+    """The analytic time, the share of it that is memory's, and the traits that correct it."""
+
+    time_us: Floats
+    streaming: Floats
+    traits: Mapping[str, Floats]
+
+
+def predict_us(kernels: Kernels, problem: Problem, hardware: Hardware) -> Floats:
+    found, factors = estimate(kernels, problem, hardware, CONSTANTS), CORRECTIONS[problem.kind]
+    weights = np.array([factors[name] for name in found.traits]).T
+    streaming, busy = weights @ np.array(list(found.traits.values()), float)
+    correction = found.streaming * streaming + (1 - found.streaming) * busy
+    return np.asarray(found.time_us * np.exp(correction))
+
+
+def estimate(c: Kernels, problem: Problem, hardware: Hardware, fit: Constants) -> Estimate:
+    """Each multiprocessor's tiles, step by step, against the memory roofline."""
+    size, kind = DTYPES[problem.dtype].size, problem.kind
+    exchange, pingpong = c.exchange > 0, c.pingpong > 0
+    span_m, span_n = c.tile_m * c.cluster_m, c.tile_n * c.cluster_n
+    down = _covers(problem, np.where(exchange, span_n, span_m))
+    across = np.ceil(problem.n / np.where(exchange, span_m, span_n))
+    cluster = c.cluster_m * c.cluster_n * c.split_k
+    sms = np.round(hardware.sms * _USABLE_SHARE[np.minimum(cluster, 8).astype(int)])
+    blocks = down * across * cluster
+    waves = blocks / sms
+    per_sm = np.maximum(1, waves + fit.uneven_tiles) if kind == "grouped" else np.ceil(waves)
+    together = np.minimum(_resident(c), per_sm)
+
+    m, n = c.tile_m, c.tile_n
+    if kind == "grouped":
+        unit = np.maximum(c.width_step, 1)
+        n = np.where(c.width_step > 0, _covers(problem, unit) * unit / down, n)
+    used = problem.batch * problem.m / down, problem.n / across
+    used_m = np.where(exchange, used[1], used[0]) / c.cluster_m
+    used_n = np.where(exchange, used[0], used[1]) / c.cluster_n
+    loaded = (m, n) if kind == "grouped" else (used_m, used_n)  # rows beyond an edge are not
+    issuers = np.where(pingpong, 1, c.consumers) * together
+    step = _step_clocks(
+        c, problem, hardware, fit, n, loaded, issuers, together, np.minimum(blocks, sms)
+    )
+
+    rate = np.where((c.staged_store > 0) | (size > 2), fit.staged_rate, fit.direct_rate)
+    ending = fit.ending_clocks + used_m * used_n / rate / c.split_k
+    ending += c.partials_bytes / fit.partials_rate
+    steps = np.ceil(problem.k / c.tile_k / c.split_k)
+    clocks = per_sm * steps * step
+    if kind == "trmm":
+        # Tiles stop at the diagonal. Dealt out back and forth, each two waves of them end evenly.
+        odd = waves % 2
+        clocks = step * (
+            steps * (waves / 2 + odd * (1 - odd / 2) / waves) + (per_sm - 1) * m / c.tile_k / 2
+        )
+        clocks += (
+            per_sm
+            * fit.mask_clocks
+            * (m / np.where(pingpong, 1, c.consumers))
+            * m
+            / 64
+            * (size == 2)
+        )
+    hidden = (pingpong | (together >= 2)) & (size <= 2)
+    clocks += np.where(hidden, 0, (per_sm - 1) * ending)
+    clock_mhz = hardware.clock_mhz * fit.clock_share
+    occupied = np.minimum(1, blocks / per_sm / hardware.sms)
+    busy_us = clocks / clock_mhz * occupied**fit.idle_relief
+    streaming_us = memory_us(problem, hardware) * fit.memory_share
+    main_us = _soft_max((busy_us, streaming_us), fit.overlap)
+    time_us = main_us + ending / clock_mhz + fit.launch_us
+
+    rereads = 1 - np.minimum(1, sum(count for _, count in size_counts(problem)) / down)
+    several, bands = waves > 1, np.minimum(1, np.log2(np.maximum(1, np.minimum(waves, down))) / 2)
+    traits = {
+        "long rows": c.tile_k * size > LINE_BYTES,
+        "exchange": exchange,
+        "pingpong": pingpong & several,
+        "idle pingpong": pingpong & ~several,
+        "one consumer": c.consumers == 1,
+        "three consumers": c.consumers == 3,
+        "two or three stages": np.maximum(0, 4 - c.stage_count),
+        "bytes in flight": np.log2(c.smem_bytes / (227 * KIB)),
+        "blocks together": together > 1,
+        "tile_m": np.log2(m / 128),
+        "tile_n": np.log2(n / 128),
+        "multicast": c.cluster_m * c.cluster_n > 1,
+        "large cluster": cluster > 2,
+        "split": c.split_k > 1,
+        "staged store": c.staged_store,
+        "widths": c.width_step > 0,
+        "padding": np.log2(m * n / used_m / used_n) / 4,
+        "idle multiprocessors": 1 - occupied,
+        "tile's share": several / per_sm,
+        "rereads": rereads,
+        "evicts first": c.l2_hint,
+        "evicts what is reread": c.l2_hint * rereads,
+        "a block a tile": (1 - c.persistent) * several,
+        "a block a tile, unhidden": (1 - c.persistent) * several * pingpong,
+        "a block a short tile": (1 - c.persistent) * (per_sm - 1) / time_us,
+        "low raster": bands * np.maximum(0, np.log2(8 / c.raster)),
+        "high raster": bands * np.maximum(0, np.log2(c.raster / 8)),
+    }
+    return Estimate(time_us, (streaming_us / main_us) ** fit.overlap, traits)
+
+
+def _step_clocks(
+    c: Kernels,
+    problem: Problem,
+    hardware: Hardware,
+    fit: Constants,
+    n: Floats,
+    loaded: tuple[Floats, Floats],
+    issuers: Floats,
+    together: Floats,
+    active: Floats,
+) -> Floats:
+    size = DTYPES[problem.dtype].size
+    m, row_bytes = c.tile_m, c.tile_k * size
+    loaded_m, loaded_n = loaded[0], loaded[1] * c.first.parts_n
+    fetched = (loaded_m / c.cluster_n + loaded_n / c.cluster_m) * row_bytes
+    arithmetic = 2 * m * n * c.tile_k / hardware.flops_per_clock(problem.dtype)
+    if c.first.promotes or problem.dtype == "f64":
+        arithmetic = arithmetic / np.where(issuers < 2, fit.lone_share, 1)
+    rereads = {"f32": 3, "f64": 4}.get(problem.dtype, 1) * m / 64
+    limits = (
+        arithmetic,
+        m / 64 * row_bytes / 32 * fit.instruction_clocks / issuers,
+        (m + rereads * n) * row_bytes / fit.smem_rate,
+        fetched * active / fit.l2_rate,
+        (loaded_m + loaded_n) * row_bytes / fit.inbound_rate,
+        fit.latency / (c.stage_count - 1) / together,
+    )
+    fixed = fit.step_clocks + fit.fragment_clocks * (size > 2)
+    return np.asarray(_soft_max(limits, fit.step_overlap) + fetched * fit.fetch_energy + fixed)
+
+
+def _resident(c: Kernels) -> Floats:
+    by_memory = (TARGETS["sm90"].smem_bytes + KIB) // (c.smem_bytes + KIB)
+    by_registers = REGISTERS_PER_SM // (c.threads * 8 * np.ceil(c.registers / 8))
+    return np.asarray(np.maximum(1, np.minimum(by_memory, by_registers)))
+
+
 def _soft_max(terms: Sequence[Floats | float], sharpness: float) -> Floats:
     return np.asarray(sum(term**sharpness for term in terms) ** (1 / sharpness))
 
 
 def _covers(problem: Problem, spans: Floats) -> Floats:
     """How many spans of rows an average launch needs."""
-    sizes = size_counts(problem)
-    rows, counts = np.array([(size[0], count) for size, count in sizes]).T
+    rows, counts = np.array([(size[0], count) for size, count in size_counts(problem)]).T
     distinct, index = np.unique(spans, return_inverse=True)
     return np.asarray((np.ceil(rows / distinct[:, None]) @ counts)[index])
-
-
-def predict_us(c: Kernels, problem: Problem, hardware: Hardware, fit: Constants = FITTED) -> Floats:
-    """Each multiprocessor's tiles, step by step, against the memory roofline."""
-    size, kind, target = DTYPES[problem.dtype].size, problem.kind, TARGETS["sm90"]
-    exchange, pingpong = c.exchange > 0, c.pingpong > 0
-    span_m, span_n = c.tile_m * c.cluster_m, c.tile_n * c.cluster_n
-    rows, columns = np.where(exchange, span_n, span_m), np.where(exchange, span_m, span_n)
-    down, across = _covers(problem, rows), np.ceil(problem.n / columns)
-    depth = np.full(len(rows), float(problem.k))
-    if kind == "trmm":  # a tile stops at the diagonal
-        depth = np.minimum(depth, (depth + span_m) / 2)
-
-    cluster = c.cluster_m * c.cluster_n * c.split_k
-    sms = np.round(hardware.sms * _USABLE_SHARE[np.minimum(cluster, 8).astype(int)])
-    blocks = down * across * cluster
-    per_sm = np.ceil(blocks / sms)
-    if kind != "gemm":  # uneven tiles end unevenly
-        per_sm = np.maximum(1, blocks / sms + (0.5 if kind == "grouped" else 0.2))
-    by_memory = (target.smem_bytes + KIB) // (c.smem_bytes + KIB)
-    by_registers = REGISTERS_PER_SM // (c.threads * 8 * np.ceil(c.registers / 8))
-    together = np.minimum(np.maximum(1, np.minimum(by_memory, by_registers)), per_sm)
-    issuers = np.where(pingpong, 1, c.consumers) * together
-
-    m, n, row_bytes = c.tile_m, c.tile_n, c.tile_k * size
-    if kind == "grouped":
-        step = np.maximum(c.width_step, 1)
-        n = np.where(c.width_step > 0, _covers(problem, step) * step / down, n)
-        loaded_m, loaded_n = m, n
-    else:  # rows beyond the edge are not loaded
-        used = problem.batch * problem.m / down, problem.n / across
-        loaded_m = np.where(exchange, used[1], used[0]) / c.cluster_m
-        loaded_n = np.where(exchange, used[0], used[1]) / c.cluster_n
-    outputs = loaded_m * loaded_n
-    loaded_n = loaded_n * c.first.parts_n
-    fetched = (loaded_m / c.cluster_n + loaded_n / c.cluster_m) * row_bytes
-
-    arithmetic = 2 * m * n * c.tile_k / hardware.flops_per_clock(problem.dtype)
-    if c.first.promotes or problem.dtype == "f64":
-        # Nobody fills the tensor cores while a lone consumer adds or loads.
-        arithmetic = arithmetic * np.where(issuers < 2, 1.35, 1)
-    rereads = {"f32": 3, "f64": 4}.get(problem.dtype, 1) * m / 64
-    limits = (
-        arithmetic,
-        m / 64 * row_bytes / 32 * fit.instruction_clocks / issuers,
-        (m + rereads * n) * row_bytes / fit.smem_rate,
-        fetched * np.minimum(blocks, sms) / fit.l2_rate,
-        (loaded_m + loaded_n) * row_bytes / fit.inbound_rate,
-        fit.latency / (c.stage_count - 1) / together,
-    )
-    step = _soft_max(limits, 8) + fetched * fit.fetch_energy + fit.step_clocks
-    step += fit.fragment_clocks * (size > 2)
-    steps = np.ceil(depth / c.tile_k / c.split_k)
-
-    # Straight from registers, 16-bit outputs fill only half of each sector that they touch.
-    rate = np.where((c.staged_store > 0) | (size > 2), fit.staged_rate, fit.direct_rate)
-    ending = fit.ending_clocks + outputs / rate / c.split_k + c.partials_bytes / fit.partials_rate
-    hidden = (pingpong | (together >= 2)) & (size <= 2)
-    clocks = per_sm * steps * step + np.where(hidden, 0, (per_sm - 1) * ending)
-    if kind == "trmm":
-        clocks = np.maximum(clocks, problem.k / c.tile_k * step)
-    clock_mhz = hardware.clock_mhz * fit.clock_share
-    busy_us = clocks / clock_mhz * np.minimum(1, blocks / per_sm / hardware.sms) ** fit.idle_relief
-    streaming_us = memory_us(problem, hardware) * fit.memory_share
-    fixed_us = ending / clock_mhz + fit.launch_us + fit.cluster_us * (cluster > 1)
-    time_us = _soft_max((busy_us, streaming_us), fit.overlap) + fixed_us
-    # With one tile a block, ping-pong is a lone consumer and an idle one: nothing new to try.
-    return np.asarray(time_us * np.where(pingpong & (per_sm <= 1), 1.1, 1))
