@@ -10,7 +10,7 @@ from synthetic import TARGET, SyntheticEvaluator, run_synthetic
 from tiletune import Problem, TiletuneError
 from tiletune.space.target import TARGETS
 from tiletune.studies.progress import Progress
-from tiletune.studies.recordings import load_histories, write_recording
+from tiletune.studies.recordings import EXAMPLE, load_histories, write_recording
 from tiletune.studies.remeasure import remeasure
 from tiletune.studies.replay import replay, search_recorded
 from tiletune.studies.strategy import SAMPLERS, Strategy
@@ -104,3 +104,11 @@ def test_the_command_searches_and_leaves_the_study_alone(recorded, tune):
 
     refused = tune("replay", recorded, "--remeasure")
     assert (refused.returncode, "needs a GPU" in refused.stderr) == (2, True)
+
+
+def test_the_packaged_example_replays_and_reports(tune, tmp_path):
+    assert "H100" in tune("replay", "example").stdout
+    assert len(table(tmp_path / "tune-out/example", "best")) == 9
+    assert tune("report", "tune-out/example").returncode == 0
+    found = search_recorded(load_histories(EXAMPLE), Strategy(16), tmp_path / "a", Progress())
+    assert min(each.shares[-1] for each in found) > 0.97

@@ -55,3 +55,15 @@ def test_a_problem_larger_than_the_memory_is_refused(tune, tmp_path):
     assert done.returncode == 2
     assert "GiB for its operands" in done.stderr
     assert not (tmp_path / "tune-out").exists()
+
+
+def test_a_study_is_remeasured_and_warms_another(tune):
+    words = ("run", "--problem", "gemm", "--shape", "16x2048x2048", "--json")
+    first = tune(*words, "--trials", "4", "--out", "first", gpu=True)
+    again = json.loads(tune("replay", "first", "--remeasure", "--json", gpu=True).stdout)
+    assert again["status"] == "ok"
+    assert again["recorded_speedup"] == json.loads(first.stdout)["speedup"]
+    assert again["drifted"] == (abs(again["speedup"] / again["recorded_speedup"] - 1) > 0.05)
+
+    warm = tune(*words, "--trials", "1", "--sampler", "tpe", "--warm-start", "first", gpu=True)
+    assert json.loads(warm.stdout)["config"] == json.loads(first.stdout)["config"]
