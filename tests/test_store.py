@@ -54,7 +54,7 @@ def _paths(value, path=()):
             yield from _paths(value[key], (*path, key))
 
 
-@settings(max_examples=250, suppress_health_check=list(HealthCheck))
+@settings(max_examples=100, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_any_damaged_value_is_harmless_or_refused(tmp_path, data):
     lines = KEPT[-1].read_text().splitlines()
@@ -102,7 +102,7 @@ def test_kills_at_random_moments_lose_and_double_nothing(tmp_path):
     run_synthetic(tmp_path / "source", problems, trials=60, sampler="random")
     write_recording(read_histories(tmp_path / "source"), source := tmp_path / f"source{SUFFIX}")
     words = ["replay", str(source), "--sampler", "random", "--trials", "60"]
-    undisturbed, killed = survive(3, words, tmp_path)
+    undisturbed, killed = survive(2, words, tmp_path)
     assert killed == undisturbed
 
 

@@ -35,7 +35,7 @@ class Seating:
             self.crew.note(f"Lost the worker {seat.worker}; its problems go to another.")
         seats = self.crew.wait_for(
             lambda: [each for each in self._roles.seats() if each.kind == self.like.kind],
-            f"worker with a {self.like.device.name}",
+            f"worker with the same GPU ({self.like.device.name})",
         )
         with self._guard:
             self._taken.pop(key, None)
