@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 
 from tiletune.runner.cublas import BLAS_LETTERS, Cublas, Matmul
 from tiletune.runner.driver import Memory, Stream
@@ -32,12 +32,10 @@ def vendor_routines(
         return routines
     if problem.kind == "gemm":
         routines["cublasGemmEx"] = lambda turn: cublas.gemm(problem, operands.products(turn)[0])
-    elif not (dtype.is_complex or dtype.is_integer) and _aligned(
-        # cuBLAS cannot see the pointers in a device array; it takes them for aligned, and faults.
-        operands,
-        dtype.size,
-        lambda p: (p.a, p.b, p.d),
-    ):
+        return routines
+    # cuBLAS cannot see the pointers in a device array; it takes them for aligned, and faults.
+    aligned = _aligned(operands, dtype.size, lambda p: (p.a, p.b, p.d))
+    if aligned and not (dtype.is_complex or dtype.is_integer):
         routines["cublasGemmGroupedBatchedEx"] = _grouped(cublas, operands, stream, memory)
     return routines
 
@@ -49,17 +47,17 @@ def _aligned(operands: Operands, size: int, offsets: Callable[[Placed], Iterable
 
 
 def _triangular_routines(cublas: Cublas, operands: Operands) -> dict[str, Launch]:
-    problem, routines = operands.problem, dict[str, Launch]()
-    letter = BLAS_LETTERS.get(DTYPES[problem.dtype].storage)
+    problem, dense = operands.problem, partial(_with_dense_triangle, operands)
+    routines: dict[str, Launch] = {}
+    if letter := BLAS_LETTERS.get(DTYPES[problem.dtype].storage):
+        name = f"cublas{letter}trmm"
+        if problem.conj and needs_dense_triangle(problem):
+            return {
+                f"{name}, conjugated beforehand": lambda turn: cublas.trmm(problem, dense(turn))
+            }
+        routines[name] = lambda turn: cublas.trmm(problem, operands.products(turn)[0])
     if needs_dense_triangle(problem):
-        name, routine = "cublasGemmEx, masked", cublas.gemm
-        if problem.conj:
-            name, routine = f"cublas{letter}trmm, conjugated beforehand", cublas.trmm
-        routines[name] = lambda turn: routine(problem, _with_dense_triangle(operands, turn))
-    if letter and not (problem.conj and routines):
-        routines[f"cublas{letter}trmm"] = lambda turn: cublas.trmm(
-            problem, operands.products(turn)[0]
-        )
+        routines["cublasGemmEx, masked"] = lambda turn: cublas.gemm(problem, dense(turn))
     return routines
 
 
