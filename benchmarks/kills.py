@@ -6,6 +6,7 @@ python benchmarks/kills.py 5 run --problem gemm --shape 16x4096x4096 --trials 60
 The words after the number of kills are a `tune` command without its --out.
 """
 
+import math
 import random
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from tiletune.studies.records import TrialRecord
 from tiletune.studies.recovery import catch_up
 from tiletune.studies.store import read_histories
 
-BLIND = 0.2  # the share of kills that wait for a time, and so fall in the start and the resume
+EARLY = 0.2  # the share of kills that fall in the start and the resume, and not among the trials
 
 Trials = dict[Problem, list[TrialRecord]]
 
@@ -93,14 +94,12 @@ def survive(kills: int, words: list[str], folder: Path, seed: int = 0) -> tuple[
     trials: Trials = {}
     for left in range(kills, 0, -1):
         process = start(words, out)
-        if rng.random() < BLIND:
-            time.sleep(rng.uniform(0, start_s))
-        else:
-            share = (journal_bytes(whole) - journal_bytes(out)) / (left + 2)
-            goal = journal_bytes(out) + rng.uniform(0, share)
-            while journal_bytes(out) <= goal and process.poll() is None:
-                time.sleep(0.001)
-            time.sleep(rng.uniform(0, 0.005))
+        share = (journal_bytes(whole) - journal_bytes(out)) / (left + 2)
+        goal = journal_bytes(out) + rng.uniform(0, share * min(2, left))
+        deadline = time.monotonic() + rng.uniform(0, start_s) if rng.random() < EARLY else math.inf
+        while journal_bytes(out) <= goal and time.monotonic() < deadline and process.poll() is None:
+            time.sleep(0.001)
+        time.sleep(rng.uniform(0, 0.005))
         assert kill(process), "the run ended before it could be killed; give it more trials"
         trials = check(out, trials)
         print(f"kill {kills - left + 1}: {count(trials)} trials", flush=True)

@@ -1,40 +1,35 @@
 """A whole run: from problems to tables."""
 
-import math
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 
-from tiletune import limits
-from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.cache import Cache
 from tiletune.errors import TiletuneError
-from tiletune.runner.evaluator import Builds, LiveEvaluator
+from tiletune.runner.evaluator import LiveEvaluator
 from tiletune.serving.format import PREDICTED_FILE
-from tiletune.space.enumeration import Space
-from tiletune.space.families import config_from_key, find_family, legal_spaces
-from tiletune.space.family import Axes
 from tiletune.space.problem import Problem
 from tiletune.space.ranking import rank
 from tiletune.space.rules import Rule
-from tiletune.space.target import Target
 from tiletune.space.user_space import UserSpace
 from tiletune.studies import notes, tables
 from tiletune.studies.changes import changed_kernel, describe_spaces
-from tiletune.studies.machine import Machine
 from tiletune.studies.predict import predict_winners
 from tiletune.studies.progress import Progress
+from tiletune.studies.request import Request, find_spaces
 from tiletune.studies.saved import Log
 from tiletune.studies.search import run_searches
 from tiletune.studies.site import ClusterSite, Site, require_extra
 from tiletune.studies.store import Store, Study, lock_folder
 from tiletune.studies.strategy import Strategy
+from tiletune.studies.target_builds import build_for_target
 
 Preface = Callable[[Mapping[Problem, TiletuneError]], Sequence[str]]
 """Is told which problems cannot be tuned here. It raises, or gives the run's opening lines."""
@@ -55,31 +50,6 @@ class TuneResult:
     trials: pd.DataFrame
     out: Path
     measured: bool
-
-
-@dataclass(frozen=True)
-class Request:
-    """What to tune. `narrowed` replaces the values of axes."""
-
-    problems: tuple[Problem, ...]
-    arch: str = "auto"
-    out: Path | None = None
-    families: tuple[str, ...] = ()
-    narrowed: Axes | None = None
-    user: UserSpace | None = None
-    strategy: Strategy = field(default_factory=Strategy)
-    time_s: float | None = None
-    require_gpu: bool = False
-    device: str | None = None
-    scheduler: str | None = None
-    storage: str | None = field(default=None, repr=False)  # it may hold a password
-
-    def __post_init__(self) -> None:
-        if not self.problems or not all(isinstance(p, Problem) for p in self.problems):
-            raise TiletuneError("give at least one problem, such as Problem.gemm(16, 4096, 4096)")
-        limits.require_within(len(self.problems), limits.PROBLEMS, "problems", "use several runs")
-        if self.time_s is not None and not 0 < self.time_s < math.inf:
-            raise TiletuneError(f"the time is {self.time_s!r}; it must be above 0 seconds")
 
 
 @dataclass(frozen=True)
@@ -200,35 +170,12 @@ def run(request: Request, progress: Progress, preface: Preface = refuse_any) -> 
         evaluators = [LiveEvaluator(builder, worker) for worker in site.workers(machine, cache)]
         run_searches(searches, evaluators, progress)
         studies = [search.study for search in searches]
-        try:
-            if machine.target.capability not in builder.toolchain.nvcc.capabilities:
-                builder = site.builder(cache, machine.target.capability, None)
-        except TiletuneError as error:
-            progress.note(f"The winners were not built for {machine.target.arch}: {error}")
-        else:
-            _build_for_target(studies, machine.target, builder, progress)
+        other_builder = partial(site.builder, cache, machine.target.capability, None)
+        build_for_target(studies, machine.target, builder, other_builder, progress.note)
         histories = [study.history for study in studies]
         for line in notes.disturbances(histories):
             progress.note(line)
         return Outcome(tables.best_table(histories), tables.trials_table(histories), out, True)
-
-
-def find_spaces(
-    request: Request, machine: Machine
-) -> tuple[dict[Problem, list[Space]], dict[Problem, TiletuneError]]:
-    """What there is to search for each problem, or why there is nothing."""
-    spaces, refused = {}, {}
-    for name in request.families:
-        find_family(name)
-    for problem in dict.fromkeys(request.problems):
-        try:
-            machine.require_memory(problem)
-            spaces[problem] = legal_spaces(
-                problem, machine.target, request.families, request.narrowed, request.user
-            )
-        except TiletuneError as error:
-            refused[problem] = error
-    return spaces, refused
 
 
 def _database(
@@ -240,18 +187,3 @@ def _database(
     from tiletune.studies.database import Database
 
     return stack.enter_context(closing(Database(url, environment, progress.note)))
-
-
-def _build_for_target(
-    studies: Sequence[Study], target: Target, builder: Builds, progress: Progress
-) -> None:
-    """Winners timed on a newer GPU are built once more, so that they run on the target."""
-    winners = [(study, study.history.winner) for study in studies]
-    configs = {study: config_from_key(won.kernel.config) for study, won in winners if won}
-    futures = builder.submit(configs.values(), target.capability)
-    for study, future in zip(configs, futures, strict=True):
-        built = future.result()
-        if isinstance(built, Artifact):
-            study.add_target_hash(built.name, built.hash)
-        else:
-            progress.note(f"{built.name} does not build for {target.arch}: {built.message}")

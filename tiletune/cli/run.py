@@ -115,9 +115,10 @@ def run(
     from tiletune.cli.printing import print_table
     from tiletune.serving.format import BEST_FILE, PREDICTED_FILE
     from tiletune.studies import run as studies
+    from tiletune.studies.request import Request
     from tiletune.studies.strategy import Strategy
 
-    request = studies.Request(
+    request = Request(
         problems=tuple(problems),
         arch=arch,
         out=out,
