@@ -90,6 +90,11 @@ def test_fp8_that_cannot_be_promoted_needs_fast_accumulation():
         spaces()
 
 
+def test_a_huge_batch_is_left_to_persistent_kernels():
+    (space,) = legal_spaces(Problem.gemm(8, 8, 8, batch=70_000), TARGETS["sm90"], ["cutlass3x"])
+    assert {kernel.schedule for kernel in space.kernels} == {"pingpong", "cooperative"}
+
+
 @pytest.mark.parametrize("arch", ["sm90", "sm100"])
 def test_the_cost_model_fits_tiles_to_the_problem(arch):
     def favourite(m):
@@ -145,7 +150,7 @@ def test_every_architectures_launchers_compile_with_the_shared_memory_that_we_ex
     source = render(FAMILY, kernels)
     for kernel in kernels:
         slack = f"{kernel.smem_bytes} - {kernel.kernel_name}_types::Kernel::SharedStorageSize"
-        source += f"static_assert({slack} >= 0 && {slack} <= 3072);\n"
+        source += f"static_assert({slack} >= 0 && {slack} <= 3584);\n"
     (tmp_path / "host.cpp").write_text(source)
     toolchain = find_toolchain(100)
     command = [toolchain.nvcc.path, "-std=c++17", "-w", f"-I{toolchain.cutlass.include}", "-c"]

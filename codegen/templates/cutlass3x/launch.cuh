@@ -58,9 +58,8 @@ struct LauncherBase {
     arguments.scheduler.raster_order = orders[unsigned(call.options[kRasterOrder]) % 3];
     arguments.scheduler.max_swizzle_size = std::max(1, call.options[kSwizzle]);
     if constexpr (Choices::kStreamK) arguments.scheduler.splits = std::max(1, call.options[kSplitK]);
-    if constexpr (Choices::kPromotes) {  // in instructions: whole stages, of 128 values of k or so
-      constexpr int kPerStage = cute::size<2>(typename Kernel::TileShape{}) / 32;
-      arguments.mainloop.mma_promotion_interval = std::max(1, 4 / kPerStage) * kPerStage;
+    if constexpr (Choices::kPromotionInterval > 0) {
+      arguments.mainloop.mma_promotion_interval = Choices::kPromotionInterval;
     }
     return arguments;
   }

@@ -156,6 +156,12 @@ class Cutlass3xConfig(Config):
         return by_tma and self.dtype_a in FP8 and not self.fast_accum
 
     @property
+    def promotion_interval(self) -> int:
+        """In instructions: whole stages, and as near to CUTLASS's 4 as they allow."""
+        per_stage = max(1, self.tile_k // 32)
+        return max(1, 4 // per_stage) * per_stage
+
+    @property
     def blocks_per_tile(self) -> int:
         return 2 if self.main_loop == "2sm" else 1
 
@@ -186,7 +192,7 @@ class Cutlass3xConfig(Config):
 
     @property
     def smem_bytes(self) -> int:
-        """`sizeof(SharedStorage)` with `stage_count` stages, too high by up to 3 KiB."""
+        """`sizeof(SharedStorage)` with `stage_count` stages, too high by up to 4 KiB."""
         parts = self.stage_count * self.stage_bytes, self._epilogue_bytes
         one_tile = self.main_loop in ("tma", "cpasync")  # so the epilogue can reuse the stages
         return (max(parts) if one_tile else sum(parts)) + BOOKKEEPING_BYTES[self.problem]

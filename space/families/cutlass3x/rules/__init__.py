@@ -32,6 +32,7 @@ RULES = (
     *_OF_KERNELS,
     problems.precision_is_kept,
     problems.rows_are_aligned,
+    problems.grid_can_launch,
     problems.launch_suits_the_scheduler,
 )
 # For a configuration that a user wrote, which comes with no problem.

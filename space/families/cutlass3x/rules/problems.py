@@ -1,5 +1,6 @@
 """Whether a kernel and its launch suit one problem."""
 
+from tiletune.space.cost import ceil_div
 from tiletune.space.elements import FP8
 from tiletune.space.families.cutlass3x.config import RASTER_ORDERS
 from tiletune.space.families.cutlass3x.config import Cutlass3xConfig as Config
@@ -8,6 +9,7 @@ from tiletune.space.rules import problem_rule
 from tiletune.space.workload import alignments
 
 SWIZZLES = (1, 2, 4, 8)
+LONGEST_GRID_SIDE = 65535
 
 
 @problem_rule
@@ -31,6 +33,20 @@ def rows_are_aligned(config: Config, problem: Problem) -> str | None:
     for key, widest in zip(("align_a", "align_b", "align_c"), alignments(problem), strict=True):
         if widest % (align := getattr(config, key)):
             return f"{key} is {align}, and the problem's rows allow {widest}"
+    return None
+
+
+@problem_rule
+def grid_can_launch(config: Config, problem: Problem) -> str | None:
+    """All but sm90's persistent kernels, and grouped ones, ask for a block for each tile."""
+    persistent = config.arch_tag == "sm90" and config.main_loop in ("pingpong", "cooperative")
+    if persistent or problem.kind != "gemm":
+        return None
+    across = ceil_div(problem.m if config.transposed else problem.n, config.tile_n)
+    if (most := max(across, problem.batch)) > LONGEST_GRID_SIDE:
+        return (
+            f"the grid would have {most:,} blocks along y or z; the limit is {LONGEST_GRID_SIDE:,}"
+        )
     return None
 
 
