@@ -112,3 +112,14 @@ def test_a_damaged_key_never_reaches_a_template(change):
     for damaged in (key, key[:-1], "[]", "{}"):
         with pytest.raises(TiletuneError):
             config_from_key(damaged)
+
+
+def test_an_operator_class_is_never_ignored():
+    def spaces(op_class):
+        return legal_spaces(
+            Problem.gemm(64, 64, 64), SM90, ["cutlass3x"], {"op_class": (op_class,)}
+        )
+
+    assert spaces("tensorop")
+    with pytest.raises(TiletuneError, match="cutlass3x has no operator class simt"):
+        spaces("simt")

@@ -76,6 +76,11 @@ def legal_spaces(
     Raises:
         TiletuneError: No kernel is legal. The message names the rules that removed them.
     """
+    classes = set((narrowed or {}).get("op_class", ())) - {"tensorop"}
+    if families and classes and not any(_has_axis(name, "op_class") for name in families):
+        raise TiletuneError(
+            f"{families[0]} has no operator class {classes.pop()}; use another family"
+        )
     spaces = []
     for name in families or families_for(narrowed, user):
         spaces.append(enumerate_space(find_family(name), problem, target, narrowed, user))
@@ -91,13 +96,17 @@ def legal_spaces(
     raise TiletuneError("\n".join(lines))
 
 
+def _has_axis(family: str, axis: str) -> bool:
+    return axis in find_family(family).config_type.names("axis", "launch")
+
+
 def families_for(narrowed: Axes | None, user: UserSpace | None) -> list[str]:
     """To ask for an axis, such as an operator class, is to ask for a family that has it."""
     misfits = {}
     for name, family in FAMILIES.items():
         if family.by_request:
             continue
-        unknown = set(narrowed or ()) - set(family.config_type.names("axis", "launch"))
+        unknown = [axis for axis in narrowed or () if not _has_axis(name, axis)]
         misfits[name] = f"{name} has no {min(unknown)}" if unknown else user and user.misfit(family)
     if all(misfits.values()):
         raise TiletuneError("no family fits: " + "; ".join(map(str, misfits.values())))

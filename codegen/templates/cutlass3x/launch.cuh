@@ -101,7 +101,8 @@ struct LauncherBase {
   static dim3 cluster_shape() { return dim3(cute::size<0>(Cluster{}), cute::size<1>(Cluster{})); }
 
   static cudaLaunchAttribute cluster_attribute() {
-    cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
+    cudaLaunchAttribute attribute{};
+    attribute.id = cudaLaunchAttributeClusterDimension;
     attribute.val.clusterDim = {cluster_shape().x, cluster_shape().y, 1};
     return attribute;
   }
