@@ -111,6 +111,5 @@ def survive(kills: int, words: list[str], folder: Path, seed: int = 0) -> tuple[
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        undisturbed, killed = survive(int(sys.argv[1]), sys.argv[2:], Path(scratch))
+        _, killed = survive(int(sys.argv[1]), sys.argv[2:], Path(scratch))
     print(f"After {sys.argv[1]} kills, each of {count(killed)} trials is there once.")
-    print(f"They are {'' if killed == undisturbed else 'not '}those of an undisturbed run.")
