@@ -12,12 +12,13 @@ from tiletune.space.families import find_family
 def file_memory_bytes(configs: Sequence[Config]) -> int:
     """The compiler's peak for these kernels of one family.
 
-    A third of a full file's is what its kernels have in common. Each further set of types and
-    layouts shares little of that.
+    The first takes a third of the worst full file's. Another adds its share of the rest if it has
+    types or a niche of its own, and an eighth of that if it can reuse a neighbour's templates.
     """
     family = find_family(configs[0].family)
-    full, sets = family.kernels_per_file, {tuple(c.values("given").values()) for c in configs}
-    share = (2 * len(configs) + full) / (3 * full) + (len(sets) - 1) / full
+    unlike = len({(*c.values("given").values(), family.niche(c)) for c in configs})
+    further = unlike - 1 + (len(configs) - unlike) / 8
+    share = (1 + 2 * further / max(1, family.kernels_per_file - 1)) / 3
     return round(family.build_memory_bytes * share)
 
 

@@ -26,7 +26,7 @@ class Family(ABC, Generic[C]):
         in_halves: Whether the template's source can be built as a host half and a device half
             (templates/cutlass3x/halves.h), which saves a pass of nvcc's.
         kernels_per_file: The most kernels that share one run of the compiler.
-        build_memory_bytes: The peak memory of a run that is full.
+        build_memory_bytes: The peak memory of a run that is full of unlike kernels.
         build_s: About what one kernel of a full file costs one core. The search tries fewer
             kernels, and more launches of each, where this is high.
         model_error: The cost model's usual relative error. The search strays so far from it.

@@ -154,7 +154,7 @@ def test_similar_kernels_share_a_file_that_fits_in_memory():
     small = plan_files(configs, jobs=1, memory_bytes=file_memory_bytes(configs[:2]))
     assert [len(file) for file in small] == [2, 2, 2]
     mixed = [configs[0], family.parse({"dtype": "e4m3"})[0]]
-    assert file_memory_bytes(mixed) > file_memory_bytes(configs[:2])
+    assert file_memory_bytes(mixed) > file_memory_bytes(configs[::2])
 
 
 def test_compilers_wait_for_memory(monkeypatch):

@@ -43,6 +43,7 @@ def config(words):
         ("tile=64x8x16 cluster=4x1x1 stages=4", "multicast_slices_are_aligned"),
         ("dtype=tf32 layout_a=col stages=4", "register_loop_counts_its_stages"),
         ("dtype=tf32 layout_a=col tile=128x128x16", "register_loop_has_four_steps"),
+        ("arch=sm120 schedule=pingpong tile=192x64x64", "tile_m_suits_the_schedule"),
         ("tile=64x24x64", "stages_keep_the_swizzle"),
         ("tile=64x8x64 stages=3", "stages_keep_the_swizzle"),
         ("dtype=s8 layout_b=row tile=64x128x128", "swapped_tiles_take_each_others_layouts"),

@@ -22,7 +22,7 @@ class Cutlass3x(Family[Cutlass3xConfig]):
     arch_specific = True
     in_halves = True
     kernels_per_file = 8
-    build_memory_bytes = 7 << 30
+    build_memory_bytes = 11 << 30
     build_s = 14
 
     def given(self, problem: Problem) -> dict[str, Value]:

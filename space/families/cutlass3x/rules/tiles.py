@@ -24,7 +24,8 @@ def tile_m_suits_the_schedule(config: Config, target: Target) -> str | None:
         if rows not in allowed:
             return f"tile_m is {rows}; the {loop} instruction has {allowed[0]} or {allowed[1]} rows"
         return None
-    step = 128 if loop == "cooperative" else 64
+    wide = config.arch_tag == "sm120" and rows > 128  # `PermTileM` in sm120_mma_builder.inl
+    step = 128 if loop == "cooperative" or wide else 64
     if rows % step:
         return f"tile_m is {rows}; the {loop} schedule needs a multiple of {step}"
     return None
