@@ -47,6 +47,7 @@ def config(words):
         ("tile=64x24x64", "stages_keep_the_swizzle"),
         ("tile=64x8x64 stages=3", "stages_keep_the_swizzle"),
         ("dtype=s8 layout_b=row tile=64x128x128", "swapped_tiles_take_each_others_layouts"),
+        ("epilogue=tma tile=64x24x64 layout_b=row", "epilogue_can_store"),
         ("epilogue=tma align_c=4", "epilogue_can_store"),
         ("epilogue=tma dtype=tf32 layout_b=row", "epilogue_can_store"),
         ("arch=sm120 epilogue=nosmem", "epilogue_can_store"),

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from tiletune.space.elements import ELEMENTS
+from tiletune.space.rules import is_power_of_two
 
 if TYPE_CHECKING:
     from tiletune.space.families.cutlass3x.config import Cutlass3xConfig as Config
@@ -70,6 +71,8 @@ def tma_obstacle(config: Config) -> str | None:
     columns = tma_piece(config)[1]
     if config.tile_n % columns:
         return f"tile_n is {config.tile_n}, and the TMA epilogue stores {columns} columns at a time"
+    if config.arch_tag == "sm90" and not is_power_of_two(columns):
+        return f"tile_n is {config.tile_n}, and a piece of the TMA epilogue spans instructions"
     if not config.m_major_output and columns * size % 16:
         return f"tile_n is {config.tile_n}, which leaves TMA rows of {columns * size} bytes, not 16"
     return None
