@@ -7,12 +7,14 @@ import typer
 from planted import Planted
 from typer.testing import CliRunner
 
+from tiletune import Problem
 from tiletune.cli.audit import audit
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.families import FAMILIES
 from tiletune.space.problem import KINDS
 from tiletune.space.rules import broken_rules, rule
 from tiletune.space.target import TARGETS
+from tiletune.studies.audit import sampling
 from tiletune.studies.audit.sampling import Sampler, Scope
 from tiletune.studies.machine import find_machine
 
@@ -60,6 +62,8 @@ class Misjudged(Planted):
 @pytest.mark.compiler
 def test_each_mistake_of_a_rule_is_listed_if_this_machine_can_show_it(monkeypatch):
     monkeypatch.setitem(FAMILIES, "planted", Misjudged())
+    problem = Problem.gemm(200, 136, 264, dtype="f32")  # the planted kernels know no options
+    monkeypatch.setattr(sampling, "ragged_problem", lambda kind, dtype, rng: problem)
     app = typer.Typer()
     app.command()(audit)
     words = ["--family=planted", "--problem=gemm", "--dtype=f32", "--arch=sm80"]

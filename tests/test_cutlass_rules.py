@@ -79,6 +79,11 @@ def test_every_known_2x_failure_has_a_legal_fix(judged):
         ("math=fast_accum", "types_go_together"),
         ("op_class=simt dtype=f64 tile=32x128x16 warp=32x16x16 stages=3", "warps_share_stores"),
         ("op_class=simt dtype=s8 tile=128x256x16 warp=64x32x16", "block_fits_a_multiprocessor"),
+        ("arch=sm70 tile=64x128x32 warp=32x128x32", "volta_warps_are_short"),
+        (
+            "problem=trmm dtype=cf64 diag=unit tile=64x64x8 warp=16x64x8",
+            "unit_diagonal_has_narrow_warps",
+        ),
         ("k=100", "sizes_are_aligned"),
         ("api=3x tile=64x128x64 schedule=cooperative", "tile_m_suits_the_schedule"),
         ("api=3x problem=grouped schedule=tma", "schedule_exists"),

@@ -36,6 +36,7 @@ RULES = (
     copies.warps_share_copies,
     copies.copies_keep_the_permutation,
     copies.threads_share_copies,
+    copies.unit_diagonal_has_narrow_warps,
     copies.predicates_fit,
     epilogue.warps_share_stores,
     epilogue.volta_warps_are_short,

@@ -81,6 +81,22 @@ def threads_share_copies(config: Config, target: Target) -> str | None:
 
 
 @rule
+def unit_diagonal_has_narrow_warps(config: Config, target: Target) -> str | None:
+    """Threads branch at each copy to write the ones (gemm/threadblock/mma_blas3_multistage.h).
+
+    With wide warps that loop gave wrong numbers on an H100, from nvcc 13.0 and 13.5. Neither the
+    header nor the PTX shows why, so this bound is the widest that was always right.
+    """
+    widest = min(64, 512 // ELEMENTS[config.dtype_a].size)
+    if config.diag == "unit" and config.warp_n > widest:
+        return (
+            f"warp_n is {config.warp_n}; with a unit diagonal, {config.dtype_a} warps wider than "
+            f"{widest} can compile and give wrong numbers"
+        )
+    return None
+
+
+@rule
 def predicates_fit(config: Config, target: Target) -> str | None:
     """A thread keeps a bit for each of its accesses (predicated_tile_access_iterator.h)."""
     for operand in config.operands:

@@ -70,9 +70,16 @@ def warps_share_stores(config: Config, target: Target) -> str | None:
 
 @rule
 def volta_warps_are_short(config: Config, target: Target) -> str | None:
-    """One bit picks a warp's 32 rows (epilogue/warp/fragment_iterator_volta_tensor_op.h)."""
-    if config.core == "volta" and config.warp_m > 64:
+    """One bit picks a warp's 32 rows (epilogue/warp/fragment_iterator_volta_tensor_op.h).
+
+    For f32 sums, one also picks its 32 columns (tile_iterator_volta_tensor_op.h).
+    """
+    if config.core != "volta":
+        return None
+    if config.warp_m > 64:
         return f"warp_m is {config.warp_m}; on sm70 the rows after 64 would repeat earlier ones"
+    if config.warp_n > 64 and config.dtype_acc == "f32":
+        return f"warp_n is {config.warp_n}; on sm70 f32 sums after column 64 overwrite earlier ones"
     return None
 
 
