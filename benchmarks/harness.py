@@ -11,6 +11,7 @@ from tiletune.codegen.cache import Cache
 from tiletune.runner.bench import Bench, Gpu
 from tiletune.runner.device import find_device
 from tiletune.runner.launch import Kernel
+from tiletune.runner.turns import turn_on
 from tiletune.space.config import Config
 from tiletune.studies.machine import find_machine
 
@@ -22,7 +23,8 @@ def gpu() -> Gpu:
 
 @contextmanager
 def bench_for(problem: Problem) -> Iterator[Bench]:
-    with closing(Bench(gpu(), problem)) as bench:
+    """Runs on the same GPU wait until it is closed."""
+    with turn_on(gpu().support.device), closing(Bench(gpu(), problem)) as bench:
         yield bench
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import bench_for, gpu, open_kernels
+from harness import bench_for, open_kernels
 from rivals import inductor, rivals
 from suites import SUITES
 from torch_views import view
@@ -24,7 +24,6 @@ from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.cache import Cache
 from tiletune.runner.bench import Bench
 from tiletune.runner.launch import Kernel
-from tiletune.runner.turns import turn_on
 from tiletune.runner.verify import Launch
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key
@@ -58,7 +57,7 @@ def repeats_exactly(bench: Bench, launch: Launch) -> bool:
 def measure(
     problem: Problem, winner: Config, kernel: Kernel, overlapping: Kernel, with_inductor: bool
 ) -> Figures:
-    with turn_on(gpu().support.device), bench_for(problem) as bench:
+    with bench_for(problem) as bench:
         ours = bench.bind(kernel)
         checked = bench.verify(ours)
         assert checked.ok, checked

@@ -106,7 +106,7 @@ def test_the_python_interface_without_a_gpu(tmp_path):
         ("emit tile", {}, "no KEY=VALUE"),
         ("show nowhere", {}, "does not exist"),
         ("replay .", {}, "holds no study.journal"),
-        ("export . --format xml", {}, "use one of parquet, csv, json"),
+        ("export . --format xml", {}, "use one of bundle, header, nanoflow, parquet, csv"),
     ],
 )
 def test_bad_input_gets_a_short_message(tune, tmp_path, words, variables, complaint):
