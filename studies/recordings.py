@@ -5,12 +5,13 @@ import lzma
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from tiletune.codegen.files import replace_file
 from tiletune.errors import TiletuneError
 from tiletune.serving.format import FORMAT_VERSION, require_known_format
 from tiletune.studies.records import History
-from tiletune.studies.saved import MALFORMED
+from tiletune.studies.saved import HEADER, MALFORMED, SavedStudy
 from tiletune.studies.store import read_histories
 
 SUFFIX = ".json.xz"
@@ -30,7 +31,7 @@ def load_histories(path: Path) -> list[History]:
             raise TiletuneError(f"{path} unpacks to over {MOST_BYTES >> 20} MiB; split it")
         content = json.loads(text)
         require_known_format(content["format_version"], path)
-        return [History.from_json(study) for study in content["studies"]]
+        return [_history(study) for study in content["studies"]]
     except (lzma.LZMAError, EOFError, *MALFORMED):
         raise TiletuneError(f"{path} is damaged, or is no recording; fetch it again") from None
 
@@ -43,6 +44,17 @@ def write_recording(histories: Sequence[History], path: Path) -> None:
         studies.append(study)
     text = json.dumps({"format_version": FORMAT_VERSION, "studies": studies}, separators=(",", ":"))
     replace_file(path, lzma.compress(text.encode()))
+
+
+def _history(study: dict[str, Any]) -> History:
+    """Checked as a journal's study is. Raises one of `MALFORMED` if it is."""
+    saved = SavedStudy({HEADER: study, **study})
+    for trial in study["screened"]:
+        saved.add(trial, {}, {})
+    try:
+        return saved.history()
+    except TiletuneError as error:
+        raise ValueError from error
 
 
 def _rounded(text: str) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from tiletune.codegen.artifact import Artifact, BuildFailure
+from tiletune.errors import TiletuneError
 from tiletune.runner.result import Comparison, Result
 from tiletune.space.config import Config, Value
 from tiletune.space.families import FAMILIES, config_from_key
@@ -89,21 +90,15 @@ class History:
     finals: list[Final] = field(default_factory=list)
     target_hashes: dict[str, str] = field(default_factory=dict)
 
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> Self:
-        return cls(
-            Problem.from_row(values["problem"]),
-            values["environment"],
-            values["roofline_us"],
-            [TrialRecord.from_json(trial) for trial in values["screened"]],
-            [Final.from_json(final) for final in values["finals"]],
-            values["target_hashes"],
-        )
-
     @property
     def hardware(self) -> Hardware:
         """The GPU that took the times."""
-        return Hardware(**json.loads(self.environment["hardware"]))
+        try:
+            return Hardware(**json.loads(self.environment["hardware"]))
+        except (KeyError, TypeError, ValueError):
+            raise TiletuneError(
+                f"the study of {self.problem} does not describe its GPU; restore it, or tune again"
+            ) from None
 
     @property
     def trials(self) -> list[TrialRecord]:
