@@ -74,7 +74,7 @@ def test_the_printed_fix_can_be_appended_to_the_command():
 
 
 def test_a_batch_pairs_lines_and_ignores_unknown_keys():
-    lines = ['{"colour": 1}', '{"stages": 40}', "[1]", '{"api": "3x", "tile": [64, 8, 64]}']
+    lines = ['{"colour": 1}', '{"stages": 40}', "[1]", '{"api": "3x", "tile": [64, 16, 64]}']
     done = run("--batch", "-", "--json", text="\n".join(lines))
     answers = [json.loads(line) for line in done.stdout.splitlines()]
     assert [each["legal"] for each in answers] == [True, False, False, True]

@@ -10,13 +10,14 @@ from synthetic import run_synthetic
 
 import tiletune
 from tiletune import Problem, TiletuneError
+from tiletune.codegen import nvcc
 from tiletune.codegen.render import render
 from tiletune.space import families
 from tiletune.space.checking import check_keys
 from tiletune.space.families import config_from_key, legal_spaces
 from tiletune.space.target import TARGETS
 from tiletune.space.user_space import UserSpace
-from tiletune.studies import tables
+from tiletune.studies import machine, tables
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PROBLEM = Problem.gemm(64, 64, 64, dtype="f32")
@@ -51,7 +52,10 @@ def run_example(name, out, monkeypatch):
 
 @pytest.mark.compiler
 def test_the_example_of_rules_obeys_them(tmp_path, monkeypatch):
-    row = run_example("own_rule.py", tmp_path, monkeypatch)
+    if machine.find_machine().device is None:  # only the choice is in question, so build nothing
+        monkeypatch.setattr(nvcc, "compile_library", lambda *_: nvcc.Compiled(b"a library", ""))
+        monkeypatch.setenv("TILETUNE_CACHE", str(tmp_path / "cache"))
+    row = run_example("own_rule.py", tmp_path / "out", monkeypatch)
     assert 4128 % row["tile_k"] == 0
     assert 2 * config_from_key(row["config"]).smem_bytes <= TARGETS["sm80"].smem_bytes
 
