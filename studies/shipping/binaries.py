@@ -24,7 +24,7 @@ def build_all(tuned: Tuned, configs: Sequence[Config]) -> dict[int, dict[str, Ar
     A kernel's hash covers its source, the compilers and their flags. So an equal hash shows both
     that this is the binary that was timed, and that the templates still give its source.
     """
-    timed = {timing.kernel: timing.row["kernel_hash"] for timing in tuned.timings}
+    timed = {timing.kernel: timing.row["kernel_hash"] for timing in reversed(tuned.timings)}
     toolchain, target = timing_toolchain(tuned), tuned.target.capability
     with Builder(toolchain, Cache()) as builder:
         for config in configs:

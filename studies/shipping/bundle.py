@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -28,6 +28,7 @@ from tiletune.studies.recovery import catch_up
 from tiletune.studies.shipping.binaries import build_all
 from tiletune.studies.shipping.budget import within_budget
 from tiletune.studies.shipping.dispatch_file import Builds, dispatch_text
+from tiletune.studies.shipping.gaps import fill_gaps
 from tiletune.studies.shipping.routes import plan_products
 from tiletune.studies.shipping.tuned import Tuned, read_tuned
 
@@ -61,13 +62,17 @@ def export_bundle(
     catch_up(Path(run))
     source = find_table(Path(run))
     tuned, folder = read_tuned(source), source.with_name("bundle") if out is None else Path(out)
-    write_bundle(tuned if max_kernels is None else within_budget(tuned, max_kernels), folder)
+    if max_kernels is not None:
+        tuned = within_budget(tuned, max_kernels)
+    write_bundle(tuned, folder, note=lambda line: None)
     return folder
 
 
-def write_bundle(tuned: Tuned, out: Path) -> str:
+def write_bundle(tuned: Tuned, out: Path, note: Callable[[str], None]) -> str:
     """Put a bundle in the place of `out`, whole or not at all, and say what it holds."""
     _require_replaceable(out)
+    build_all(tuned, [winner.config for winner in tuned.winners])  # refuse before any timing
+    tuned = fill_gaps(tuned, note)
     chosen, products = tuned.winners, plan_products(tuned)
     configs = {r.config.kernel_name: r.config for product in products for r in product.routes}
     built = build_all(tuned, list(configs.values()))

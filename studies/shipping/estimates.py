@@ -13,7 +13,8 @@ from tiletune.space.ranking import predict
 from tiletune.studies.shipping.tuned import Timing, Tuned
 
 OTHER_PRODUCT = 0.3  # what a timing at another n or k counts for
-PRIOR = 1.0  # what the cost model alone counts for, beside a timing at the same m
+NEARLY_THE_SAME = 5  # and one within 15% of the same m
+PRIOR = 1  # and the cost model alone
 
 
 class Estimate(NamedTuple):
@@ -82,4 +83,5 @@ class Estimator:
 
 def _likeness(timed: Problem, asked: Problem) -> float:
     same = (timed.n, timed.k, timed.groups) == (asked.n, asked.k, asked.groups)
-    return min(timed.m, asked.m) / max(timed.m, asked.m) * (1 if same else OTHER_PRODUCT)
+    ratio = min(timed.m, asked.m) / max(timed.m, asked.m)
+    return ratio * (OTHER_PRODUCT if not same else NEARLY_THE_SAME if ratio > 0.85 else 1)

@@ -1,7 +1,6 @@
 """Which kernel each m gets: its winner at a tuned m, and elsewhere the likeliest legal one."""
 
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
@@ -14,7 +13,7 @@ from tiletune.studies.shipping.tuned import Timing, Tuned
 
 MULTIPLES = (1, 2, 4, 8, 16)  # where m is contiguous in memory, it decides the alignment
 WORTH_SHIPPING = 1.02  # the gain for which one more kernel is added
-SHORTLIST = 12  # kernels from each of two points of an octave, which compete for its buckets
+SHORTLIST = 8  # kernels from each of four points of an octave, which compete for its buckets
 RANKED_UP_TO = 1 << 14
 
 # Beyond a factor of two from the tuned range, a kernel serves only while the cost model puts it
@@ -67,13 +66,9 @@ def resized(problem: Problem, m: int) -> Problem:
 
 def plan_products(tuned: Tuned) -> list[Product]:
     """Kernels that won nowhere may serve the values of m between the tuned ones."""
-    winners = tuned.winners
-    by_product: dict[Hashable, list[Timing]] = defaultdict(list)
-    for winner in sorted(winners, key=lambda w: (w.problem.m, not w.problem.expert_counts)):
-        by_product[lookup_key(winner.problem)].append(winner)
-    estimator, shipped = Estimator(tuned), {winner.kernel for winner in winners}
+    estimator, shipped = Estimator(tuned), {winner.kernel for winner in tuned.winners}
     products = []
-    for own in by_product.values():
+    for own in tuned.by_product:
         routes = [Route(w.problem.m, w.problem.m, 1, w.config, w) for w in own]
         if not own[0].problem.sizes:
             kernels = {
@@ -108,13 +103,19 @@ def _between(
     def shortlist(m: int) -> list[str]:
         return [config.kernel_name for config in ranking(m, kernels)[:SHORTLIST]]
 
-    own = [winner.kernel for winner in winners if winner.kernel in kernels]
+    key = lookup_key(winners[0].problem)
+    own = [  # the fastest at any size of this product
+        name
+        for name, timings in kernels.items()
+        if any(t.slowdown == 1 and lookup_key(t.problem) == key for t in timings)
+    ]
     routes: list[Route] = []
     ranked: list[Config] = []
-    for below, last in pairwise(_edges([winner.problem for winner in winners])):
+    for below, last in pairwise(bucket_ends(winners, 32)):
         if last <= max(RANKED_UP_TO, 4 * most):  # beyond it, the last ranking holds
             top = 1 << (last - 1).bit_length()
-            near = (*shortlist(min(top, MAX_EXTENT)), *shortlist(max(1, top * 3 // 4)))
+            points = {min(max(1, top * eighths // 8), MAX_EXTENT) for eighths in (5, 6, 7, 8)}
+            near = (name for point in sorted(points) for name in shortlist(point))
             ranked = ranking(last, dict.fromkeys((*near, *own)))
         winner = like(last)
         won = [winner.config] if winner.problem.m == last else []
@@ -166,10 +167,11 @@ def _cover(
             return
 
 
-def _edges(tuned: Sequence[Problem]) -> list[int]:
-    """Where buckets end. Tiles are multiples of 8, and experts' rows blur every edge."""
+def bucket_ends(winners: Sequence[Timing], per_octave: int) -> list[int]:
+    """Tiles are multiples of 8, and experts' rows blur every edge."""
+    tuned = [winner.problem for winner in winners]
     edges, finely_up_to = [0], 2 * tuned[-1].m
-    per_octave = 2 if tuned[0].has_experts else 16
+    per_octave = 2 if tuned[0].has_experts else per_octave
     while edges[-1] < MAX_EXTENT:
         octave = 1 << edges[-1].bit_length() >> 1
         step = octave if edges[-1] >= finely_up_to else max(8, octave // per_octave)

@@ -13,6 +13,7 @@ import pyarrow as pa
 from tiletune.errors import TiletuneError
 from tiletune.serving.format import ENVIRONMENT_KEY, TRIALS_FILE, read_table, read_winners
 from tiletune.serving.library import flags
+from tiletune.serving.table import lookup_key
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key, find_family
 from tiletune.space.problem import Problem
@@ -47,6 +48,7 @@ class Tuned:
     Attributes:
         timings: The winners, and each other kernel's fastest trial of each problem.
         failed: The kernels that failed a trial. They are trusted nowhere but where they won.
+        folder: Of the run; None once its kernels have been narrowed down.
         timed_on: The compute capability of the GPU that timed them.
     """
 
@@ -58,6 +60,7 @@ class Tuned:
     winners: tuple[Timing, ...]
     timings: tuple[Timing, ...]
     failed: frozenset[str]
+    folder: Path | None
 
     def allows(self, config: Config, problem: Problem) -> bool:
         """Whether a configuration that suits the target is legal for this problem too."""
@@ -73,7 +76,17 @@ class Tuned:
         winners = tuple(winners)
         kernels = {winner.kernel for winner in winners}
         timings = tuple(timing for timing in self.timings if timing.kernel in kernels)
-        return replace(self, winners=winners, timings=timings)
+        return replace(self, winners=winners, timings=timings, folder=None)
+
+    @cached_property
+    def by_product(self) -> list[list[Timing]]:
+        """The winners that differ only in m, by m; at one m, recorded routings come first."""
+        found: dict[Hashable, list[Timing]] = defaultdict(list)
+        for winner in sorted(
+            self.winners, key=lambda w: (w.problem.m, not w.problem.expert_counts)
+        ):
+            found[lookup_key(winner.problem)].append(winner)
+        return list(found.values())
 
     @cached_property
     def _by_purpose(self) -> dict[Hashable, dict[str, list[Timing]]]:
@@ -110,7 +123,9 @@ def read_tuned(file: Path) -> Tuned:
         raise TiletuneError(
             f"the tables of {file.parent} are damaged ({error}); `tune replay` rebuilds them"
         ) from None
-    return Tuned(best, environment, target, timed_on, hardware, winners, timings, failed)
+    return Tuned(
+        best, environment, target, timed_on, hardware, winners, timings, failed, file.parent
+    )
 
 
 def _timing(

@@ -79,7 +79,7 @@ def export(
 def _export_bundle(source: Path, out: Path, max_kernels: int | None) -> None:
     from tiletune.studies.shipping.bundle import write_bundle
 
-    _say(f"Wrote {out}: {write_bundle(_chosen(source, max_kernels), out)}")
+    _say(f"Wrote {out}: {write_bundle(_chosen(source, max_kernels), out, _say)}")
 
 
 def _for_engine(source: Path, format: str, max_kernels: int | None) -> bytes:

@@ -1,0 +1,131 @@
+"""Timing a few more kernels, for the values of m between the tuned ones.
+
+The best tile is often one that just divides m, and a run at 128 and 1,024 rows tries none that
+suits 600. Only a family whose kernels build in a moment has so many tiles, or can afford this.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tiletune.errors import TiletuneError
+from tiletune.runner.evaluator import Evaluator
+from tiletune.runner.result import Standing
+from tiletune.serving.format import JOURNAL_FILE
+from tiletune.space.config import Config
+from tiletune.space.enumeration import Space, enumerate_space
+from tiletune.space.families import find_family
+from tiletune.space.problem import Problem
+from tiletune.space.ranking import predict, rank
+from tiletune.studies.changes import describe_spaces
+from tiletune.studies.journal import Journal
+from tiletune.studies.machine import find_machine
+from tiletune.studies.saved import HEADER
+from tiletune.studies.shipping.estimates import Estimator
+from tiletune.studies.shipping.routes import bucket_ends, resized
+from tiletune.studies.shipping.tuned import Timing, Tuned
+from tiletune.studies.site import live_evaluators
+
+QUICK_BUILD_S = 1
+GAP = 1.04  # by the cost model, the best kernel at hand over the best of the space
+NEW_KERNELS = 2  # for one gap
+
+_SLOWDOWN = attrgetter("slowdown")
+
+
+class Gap(NamedTuple):
+    """A size, with the kernel that would serve it so far, then its rivals, then other launches."""
+
+    problem: Problem
+    configs: list[Config]
+
+
+def fill_gaps(tuned: Tuned, note: Callable[[str], None]) -> Tuned:
+    """With further timings, if a GPU like the run's is here."""
+    spans = [
+        winners
+        for winners in tuned.by_product
+        if winners[0].problem.m < winners[-1].problem.m
+        and find_family(winners[-1].config.family).build_s < QUICK_BUILD_S
+    ]
+    if not spans or tuned.folder is None:
+        return tuned
+    device = tuned.winners[0].row["device"]
+    try:
+        machine = find_machine(tuned.target.arch, model=device)
+    except TiletuneError:
+        machine = None
+    if machine is None or machine.device is None or machine.device.name != device:
+        note(f"There is no {device} here, so sizes between the tuned ones get the run's kernels.")
+        return tuned
+    if not (gaps := list(find_gaps(tuned, spans, _searched_spaces(tuned.folder)))):
+        return tuned
+    note(f"Timing further kernels at {len(gaps):,} sizes between the tuned ones.")
+    with live_evaluators(machine, note) as evaluators:
+        return time_gaps(tuned, gaps, evaluators[0])
+
+
+def find_gaps(
+    tuned: Tuned, spans: Sequence[Sequence[Timing]], searched: Mapping[Problem, Mapping[str, str]]
+) -> Iterator[Gap]:
+    """A product that was tuned in a narrowed space has none, since its kernels must stay in it."""
+    estimator = Estimator(tuned)
+    for winners in spans:
+        like, alike = winners[-1].problem, tuned.alike(winners[-1])
+        space = enumerate_space(find_family(winners[-1].config.family), like, tuned.target)
+        if searched.get(like) != describe_spaces([space]):
+            continue
+        places = {kernel.kernel_name: place for place, kernel in enumerate(space.kernels)}
+        at_hand = [places[name] for name in alike if name in places]
+        sizes = {m for m in bucket_ends(winners, 16) if winners[0].problem.m < m < like.m}
+        for m in sorted(sizes - {winner.problem.m for winner in winners}, reverse=True):
+            problem = resized(like, m)
+            there = replace(space, problem=problem.row_major)
+            times_us = np.array(predict(space.family, space.kernels, there.problem, tuned.hardware))
+            if times_us[at_hand].min(initial=np.inf) < GAP * times_us.min():
+                continue
+            rivals = _rivals(tuned, there, known=alike.keys() | tuned.failed)
+            at_hand += [places[config.kernel_name] for config in rivals]
+            if rivals and (estimates := estimator.estimates(alike.values(), problem)):
+                configs = [min(estimates, key=lambda e: e.cost).config, *rivals]
+                # Where the family's guess at a launch changes is itself a guess, so try both.
+                below = next(w.problem for w in reversed(winners) if w.problem.m < m)
+                lower = replace(space, problem=below.row_major)
+                others = (lower.promising_launch(config, tuned.hardware) for config in configs)
+                yield Gap(problem, list(dict.fromkeys([*configs, *filter(there.allows, others)])))
+
+
+def time_gaps(tuned: Tuned, gaps: Sequence[Gap], evaluator: Evaluator) -> Tuned:
+    """Each kernel is verified and screened just as a trial is."""
+    evaluator.prepare([config for gap in gaps for config in gap.configs])
+    timings, failed = list(tuned.timings), set(tuned.failed)
+    for problem, configs in gaps:
+        standing = None
+        fastest: dict[str, Timing] = {}  # with their scores for slowdowns, at first
+        for config in configs:
+            built, result = evaluator.evaluate(problem, config, standing)
+            if not result.ok:
+                failed.add(config.kernel_name)
+                continue
+            standing = standing or Standing(config, result.score_us, result.score_us)
+            timing = Timing(problem, config, {"kernel_hash": built.hash}, result.score_us)
+            fastest[timing.kernel] = min(timing, fastest.get(timing.kernel, timing), key=_SLOWDOWN)
+        least = min(map(_SLOWDOWN, fastest.values()), default=0.0)
+        timings += [replace(each, slowdown=each.slowdown / least) for each in fastest.values()]
+    return replace(tuned, timings=tuple(timings), failed=frozenset(failed))
+
+
+def _rivals(tuned: Tuned, space: Space, known: set[str]) -> list[Config]:
+    ranked = (each.config for each in rank([space], tuned.hardware, 4 * NEW_KERNELS))
+    return [c for c in ranked if c.kernel_name not in known and space.allows(c)][:NEW_KERNELS]
+
+
+def _searched_spaces(folder: Path) -> dict[Problem, Mapping[str, str]]:
+    journal = folder / JOURNAL_FILE
+    studies = Journal(journal).read().values() if journal.is_file() else ()
+    headers = (study.attributes.get(HEADER) for study in studies)
+    return {Problem.from_row(h["problem"]): h.get("space") for h in headers if h}
