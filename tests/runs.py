@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -11,7 +12,11 @@ from pathlib import Path
 
 import pandas as pd
 import psutil
+import pytest
+from typer.testing import CliRunner
 
+from tiletune.cli import app
+from tiletune.runner import client, device
 from tiletune.studies.store import read_histories
 
 TESTS = Path(__file__).parent
@@ -71,14 +76,33 @@ def assert_complete(out, problems=2):
     return trials
 
 
+def run_here(out, variables, *words):
+    """As `Run` and `finish`, but quicker: in this process, so that errors are raised."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        patch.syspath_prepend(TESTS / "fake_gpu")  # for the worker
+        patch.setattr(device, "call", device.call)  # so that both are put back
+        patch.setattr(client, "TRIAL_TIMEOUT_S", client.TRIAL_TIMEOUT_S)
+        runpy.run_path(str(TESTS / "fake_gpu/sitecustomize.py"))
+        done = CliRunner().invoke(app, _words(out, words, SHAPES), catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.output
+
+
+def _words(out, words, shapes):
+    given = [word for shape in shapes for word in ("--shape", shape)]
+    return [
+        *map(str, ["run", "--problem", "gemm", "--out", out, "--trials", TRIALS, *given, *words])
+    ]
+
+
 class Run(subprocess.Popen):
     """`tune run` on two small problems."""
 
     def __init__(self, out, variables, *words, before=(), shapes=SHAPES):
-        command = [sys.executable, "-m", "tiletune", "run", "--problem", "gemm", "--out", out]
-        command += [word for shape in shapes for word in ("--shape", shape)]
         super().__init__(
-            [*before, *map(str, [*command, "--trials", TRIALS, *words])],
+            [*before, sys.executable, "-m", "tiletune", *_words(out, words, shapes)],
             env=os.environ | variables,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

@@ -13,7 +13,17 @@ import optuna
 import pandas as pd
 import pytest
 from databases import database
-from runs import TRIALS, Run, alive, assert_complete, children, fake_gpus, gpu_log, wait_until
+from runs import (
+    TRIALS,
+    Run,
+    alive,
+    assert_complete,
+    children,
+    fake_gpus,
+    gpu_log,
+    run_here,
+    wait_until,
+)
 
 __all__ = ["database"]
 pytestmark = pytest.mark.compiler
@@ -98,7 +108,7 @@ def test_killed_workers_lose_no_trial(scheduler, add_workers, database, tmp_path
 
 def test_a_stopped_run_leaves_nothing_on_the_workers(scheduler, add_workers, tmp_path):
     (worker,) = add_workers("H")
-    run = Run(tmp_path / "out", {}, "--scheduler", scheduler)
+    run = Run(tmp_path / "out", {}, "--scheduler", scheduler, "--sampler", "grid")
     run.wait_until(lambda: len(gpu_log(tmp_path)) >= 2)
     assert children(worker.pid, "tiletune.runner.worker")
     run.send_signal(signal.SIGTERM)
@@ -124,7 +134,7 @@ def test_a_session_ends_when_its_run_falls_silent(monkeypatch):
 
 
 def test_a_cluster_without_a_gpu_only_predicts(scheduler, tmp_path):
-    said = Run(tmp_path, {}, "--scheduler", scheduler, "--arch", "sm90").finish()
+    said = run_here(tmp_path, {}, "--scheduler", scheduler, "--arch", "sm90")
     assert said.startswith("No usable GPU: no worker of the cluster has one")
     assert not pd.read_parquet(tmp_path / "best.predicted.parquet")["measured"].any()
 

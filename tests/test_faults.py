@@ -17,9 +17,13 @@ from runs import (
     children,
     fake_gpus,
     gpu_log,
+    run_here,
     saved_trials,
     wait_until,
 )
+
+from tiletune import TiletuneError
+from tiletune.codegen.toolchain import find_cutlass
 
 pytestmark = pytest.mark.compiler
 
@@ -43,7 +47,7 @@ def test_each_signal_leaves_no_process_and_the_same_command_resumes(tmp_path, tu
         said = run.finish(status)
         wait_until(lambda: not alive(started), 10)  # noqa: B023
         trials = saved_trials(out)
-        assert trials[: len(kept)] == kept or set(map(repr, kept)) < set(map(repr, trials))
+        assert all(trial in trials for trial in kept)
         assert len(trials) >= len(kept) + 2
         kept = trials
         if number == signal.SIGKILL:
@@ -54,7 +58,7 @@ def test_each_signal_leaves_no_process_and_the_same_command_resumes(tmp_path, tu
         assert len(pd.read_parquet(out / "best.parquet")) >= 1
 
     before = len(gpu_log(tmp_path, "trial"))
-    Run(out, gpus | {"FAKE_GPU_SECONDS": "0"}).finish()
+    run_here(out, gpus | {"FAKE_GPU_SECONDS": "0"})
     assert set(assert_complete(out)["status"]) == {"ok"}, "a stop is no kernel's fault"
     assert len(gpu_log(tmp_path, "trial")) - before == 2 * TRIALS - len(kept)
 
@@ -81,18 +85,19 @@ def test_a_killed_compiler_is_run_again(tmp_path):
 
 
 def test_a_hang_and_a_crash_are_the_kernels_but_a_killed_worker_is_not(tmp_path):
-    Run(tmp_path / "out", fake_gpus(tmp_path, "H", defects="hang,crash,killed")).finish()
+    run_here(tmp_path / "out", fake_gpus(tmp_path, "H", defects="hang,crash,killed"))
     statuses = assert_complete(tmp_path / "out")["status"].value_counts().to_dict()
     assert statuses == {"ok": 2 * TRIALS - 2, "timeout": 1, "fault": 1}
     assert (tmp_path / "killed").exists()
 
 
 def test_two_runs_share_a_gpu_in_turns_but_not_a_folder(tmp_path):
-    gpus = fake_gpus(tmp_path, "H", seconds=0.15)
+    gpus = fake_gpus(tmp_path, "H", seconds=0.08)
     runs = [Run(tmp_path / name, gpus) for name in "ab"]
     wait_until(lambda: (tmp_path / "a/study.journal").exists())
     runs[0].send_signal(signal.SIGSTOP)  # it keeps its folder, and must not keep the GPU
-    assert "another run is using" in Run(tmp_path / "a", gpus).finish(2)
+    with pytest.raises(TiletuneError, match="another run is using"):
+        run_here(tmp_path / "a", gpus)
     wait_until(lambda: gpu_log(tmp_path))
     runs[0].send_signal(signal.SIGCONT)
     for run, name in zip(runs, "ab", strict=True):
@@ -104,7 +109,7 @@ def test_two_runs_share_a_gpu_in_turns_but_not_a_folder(tmp_path):
 
 def test_every_gpu_of_one_model_is_used_and_a_problem_stays_on_one(tmp_path):
     gpus = fake_gpus(tmp_path, "Other", "H#0", "H#1", seconds=0.05)
-    said = Run(tmp_path / "out", gpus).finish()
+    said = run_here(tmp_path / "out", gpus)
     assert "on 2 x H." in said
     assert "Not using 1 x Other" in said
     assert set(assert_complete(tmp_path / "out")["device"]) == {"H"}
@@ -113,25 +118,23 @@ def test_every_gpu_of_one_model_is_used_and_a_problem_stays_on_one(tmp_path):
         places[entry["problem"]].add(entry["gpu"][:3])
     assert sorted(map(sorted, places.values())) == [["H#0"], ["H#1"]]
 
-    said = Run(tmp_path / "out", gpus, "--device", "other").finish(2)
-    assert "device was H and is Other" in said
+    with pytest.raises(TiletuneError, match="device was H and is Other"):
+        run_here(tmp_path / "out", gpus, "--device", "other")
 
 
 def test_a_resume_with_another_space_or_other_headers_says_what_changed(tmp_path):
-    from tiletune.codegen.toolchain import find_cutlass
-
     out, gpus = tmp_path / "out", fake_gpus(tmp_path, "H")
-    Run(out, gpus).finish()
+    run_here(out, gpus)
     journal = (out / "study.journal").read_bytes()
     (tmp_path / "space.toml").write_text('constraints = ["tile_k == 64"]')
-    said = Run(out, gpus, "--space", tmp_path / "space.toml").finish(2)
-    assert "constraints on wgmma was [] and is ['tile_k == 64']" in said
+    with pytest.raises(TiletuneError, match=r"on wgmma was \[\] and is \['tile_k == 64'\]"):
+        run_here(out, gpus, "--space", tmp_path / "space.toml")
 
     edited = tmp_path / "cutlass/cutlass/version.h"
     edited.parent.mkdir(parents=True)
     shutil.copy(find_cutlass().include / "cutlass/version.h", edited)
-    said = Run(out, gpus | {"CUTLASS_PATH": str(tmp_path / "cutlass")}).finish(2)
-    assert "headers or compiler of wgmma changed" in said
+    with pytest.raises(TiletuneError, match="headers or compiler of wgmma changed"):
+        run_here(out, gpus | {"CUTLASS_PATH": str(tmp_path / "cutlass")})
     assert (out / "study.journal").read_bytes() == journal
 
 

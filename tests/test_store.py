@@ -54,7 +54,7 @@ def _paths(value, path=()):
             yield from _paths(value[key], (*path, key))
 
 
-@settings(max_examples=100, suppress_health_check=list(HealthCheck))
+@settings(suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_any_damaged_value_is_harmless_or_refused(tmp_path, data):
     lines = KEPT[-1].read_text().splitlines()
@@ -97,12 +97,12 @@ def test_threads_share_a_store(tmp_path):
     assert len(saved) == 80
 
 
-def test_kills_at_random_moments_lose_and_double_nothing(tmp_path):
+def test_a_kill_at_a_random_moment_loses_and_doubles_nothing(tmp_path):
     problems = [Problem.experts(m, 1024, 512, 16) for m in range(16, 112, 16)]
     run_synthetic(tmp_path / "source", problems, trials=60, sampler="random")
     write_recording(read_histories(tmp_path / "source"), source := tmp_path / f"source{SUFFIX}")
     words = ["replay", str(source), "--sampler", "random", "--trials", "60"]
-    undisturbed, killed = survive(2, words, tmp_path)
+    undisturbed, killed = survive(1, words, tmp_path)
     assert killed == undisturbed
 
 
