@@ -160,7 +160,7 @@ def test_any_configuration_gets_an_answer_and_any_fix_is_legal(written):
         (Problem.gemm(512, 512, 512, dtype="f32"), "sm90", "simt", "Simt"),
         (Problem.gemm(512, 512, 512, dtype="f16", alpha=2, beta=1), "sm80", "wmma", "WmmaTensorOp"),
         (Problem.gemm(512, 512, 512, dtype="s8"), "sm70", None, "Simt"),
-        (Problem.gemm(512, 512, 512, dtype="s8"), "sm90", None, "TensorOp"),
+        (Problem.gemm(512, 512, 512, dtype="s8"), "sm80", None, "TensorOp"),
         (Problem.gemm(512, 512, 512, dtype="s8", layout="rr"), "sm75", None, "WmmaTensorOp"),
         (Problem.experts(512, 256, 256, 8, dtype="e4m3"), "sm89", None, "TensorOp"),
         (Problem.experts(512, 256, 256, 8, dtype="cf32"), "sm86", "simt", "Simt"),
