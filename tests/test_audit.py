@@ -85,8 +85,8 @@ def test_each_mistake_of_a_rule_is_listed_if_this_machine_can_show_it(monkeypatc
 
 @pytest.mark.compiler
 def test_a_small_audit_finds_no_disagreement(tune):
-    words = "--family=cutlass2x --problem=gemm --arch=sm90 --accepted=6 --rejected=1"
-    done = tune("audit", *words.split())
+    words = "--problem=gemm --dtype=f16 --arch=sm90 --accepted=6 --rejected=1"
+    done = tune("audit", "--family=cutlass2x", *words.split())
     assert done.returncode == 0, done.stdout
     assert "Kernels are only compiled" in done.stderr
     assert "disagree on 0 of 7" in done.stderr
