@@ -12,28 +12,34 @@ from tiletune.space.config import Config
 from tiletune.studies.shipping.tuned import Tuned
 
 
-def timing_toolchain(tuned: Tuned) -> Toolchain:
+def _timing_toolchain(tuned: Tuned) -> Toolchain:
     """The one that the run would choose now."""
     major = str(tuned.environment.get("driver", "")).partition(".")[0]
     return find_toolchain(tuned.timed_on, int(major) if major.isdecimal() else None)
 
 
-def build_all(tuned: Tuned, configs: Sequence[Config]) -> dict[int, dict[str, Artifact]]:
-    """By compute capability, and then by the kernel's name.
+def require_as_timed(tuned: Tuned, configs: Sequence[Config]) -> None:
+    """A kernel's hash covers its source, the compilers and their flags.
 
-    A kernel's hash covers its source, the compilers and their flags. So an equal hash shows both
-    that this is the binary that was timed, and that the templates still give its source.
+    So an equal hash shows both that the cache's binary, or a new build, is what was timed, and
+    that the templates still give its source.
     """
     timed = {timing.kernel: timing.row["kernel_hash"] for timing in reversed(tuned.timings)}
-    toolchain, target = timing_toolchain(tuned), tuned.target.capability
-    with Builder(toolchain, Cache()) as builder:
+    with Builder(_timing_toolchain(tuned), Cache()) as builder:
         for config in configs:
             if builder.kernel_hash(config, tuned.timed_on) != timed[config.kernel_name]:
                 raise TiletuneError(
                     f"{config.kernel_name} cannot be had as it was timed: "
-                    f"{_change(tuned.environment, toolchain)}. Export with the run's tiletune and "
-                    f"toolchain, or tune again into a new folder"
+                    f"{_change(tuned.environment, builder.toolchain)}. Export with the run's "
+                    f"tiletune and toolchain, or tune again into a new folder"
                 )
+
+
+def build_all(tuned: Tuned, configs: Sequence[Config]) -> dict[int, dict[str, Artifact]]:
+    """By compute capability, and then by the kernel's name."""
+    require_as_timed(tuned, configs)
+    toolchain, target = _timing_toolchain(tuned), tuned.target.capability
+    with Builder(toolchain, Cache()) as builder:
         built = {tuned.timed_on: _build(builder, configs, tuned.timed_on)}
     if target not in built:
         if target not in toolchain.nvcc.capabilities:

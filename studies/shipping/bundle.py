@@ -25,7 +25,7 @@ from tiletune.space.config import Config
 from tiletune.space.families import find_family
 from tiletune.studies.export import ENCODERS
 from tiletune.studies.recovery import catch_up
-from tiletune.studies.shipping.binaries import build_all
+from tiletune.studies.shipping.binaries import build_all, require_as_timed
 from tiletune.studies.shipping.budget import within_budget
 from tiletune.studies.shipping.dispatch_file import Builds, dispatch_text
 from tiletune.studies.shipping.gaps import fill_gaps
@@ -71,7 +71,7 @@ def export_bundle(
 def write_bundle(tuned: Tuned, out: Path, note: Callable[[str], None]) -> str:
     """Put a bundle in the place of `out`, whole or not at all, and say what it holds."""
     _require_replaceable(out)
-    build_all(tuned, [winner.config for winner in tuned.winners])  # refuse before any timing
+    require_as_timed(tuned, [winner.config for winner in tuned.winners])  # before any new timing
     tuned = fill_gaps(tuned, note)
     chosen, products = tuned.winners, plan_products(tuned)
     configs = {r.config.kernel_name: r.config for product in products for r in product.routes}

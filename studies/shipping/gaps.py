@@ -4,13 +4,16 @@ The best tile is often one that just divides m, and a run at 128 and 1,024 rows 
 suits 600. Only a family whose kernels build in a moment has so many tiles, or can afford this.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tiletune.errors import TiletuneError
 from tiletune.runner.evaluator import Evaluator
@@ -21,6 +24,7 @@ from tiletune.space.enumeration import Space, enumerate_space
 from tiletune.space.families import find_family
 from tiletune.space.problem import Problem
 from tiletune.space.ranking import predict, rank
+from tiletune.space.target import Hardware
 from tiletune.studies.changes import describe_spaces
 from tiletune.studies.journal import Journal
 from tiletune.studies.machine import find_machine
@@ -62,10 +66,9 @@ def fill_gaps(tuned: Tuned, note: Callable[[str], None]) -> Tuned:
     if machine is None or machine.device is None or machine.device.name != device:
         note(f"There is no {device} here, so sizes between the tuned ones get the run's kernels.")
         return tuned
-    if not (gaps := list(find_gaps(tuned, spans, _searched_spaces(tuned.folder)))):
-        return tuned
-    note(f"Timing further kernels at {len(gaps):,} sizes between the tuned ones.")
+    note("Trying further kernels for the sizes between the tuned ones.")
     with live_evaluators(machine, note) as evaluators:
+        gaps = find_gaps(tuned, spans, _searched_spaces(tuned.folder))
         return time_gaps(tuned, gaps, evaluators[0])
 
 
@@ -79,31 +82,62 @@ def find_gaps(
         space = enumerate_space(find_family(winners[-1].config.family), like, tuned.target)
         if searched.get(like) != describe_spaces([space]):
             continue
-        places = {kernel.kernel_name: place for place, kernel in enumerate(space.kernels)}
-        at_hand = [places[name] for name in alike if name in places]
-        sizes = {m for m in bucket_ends(winners, 16) if winners[0].problem.m < m < like.m}
-        for m in sorted(sizes - {winner.problem.m for winner in winners}, reverse=True):
-            problem = resized(like, m)
-            there = replace(space, problem=problem.row_major)
-            times_us = np.array(predict(space.family, space.kernels, there.problem, tuned.hardware))
-            if times_us[at_hand].min(initial=np.inf) < GAP * times_us.min():
+        at_hand = set(alike)
+        for problem, there in _contenders(space, winners, tuned.hardware):
+            times_us = predict(space.family, there.kernels, there.problem, tuned.hardware)
+            limit_us, timed = GAP * min(times_us), zip(there.kernels, times_us, strict=True)
+            if any(us < limit_us and kernel.kernel_name in at_hand for kernel, us in timed):
                 continue
-            rivals = _rivals(tuned, there, known=alike.keys() | tuned.failed)
-            at_hand += [places[config.kernel_name] for config in rivals]
-            if rivals and (estimates := estimator.estimates(alike.values(), problem)):
-                configs = [min(estimates, key=lambda e: e.cost).config, *rivals]
+            ranked = (each.config for each in rank([there], tuned.hardware, 4 * NEW_KERNELS))
+            known = alike.keys() | tuned.failed
+            new = [c for c in ranked if c.kernel_name not in known and there.allows(c)][
+                :NEW_KERNELS
+            ]
+            at_hand |= {config.kernel_name for config in new}
+            if new and (estimates := estimator.estimates(alike.values(), problem)):
+                configs = [min(estimates, key=lambda e: e.cost).config, *new]
                 # Where the family's guess at a launch changes is itself a guess, so try both.
-                below = next(w.problem for w in reversed(winners) if w.problem.m < m)
+                below = next(w.problem for w in reversed(winners) if w.problem.m < problem.m)
                 lower = replace(space, problem=below.row_major)
                 others = (lower.promising_launch(config, tuned.hardware) for config in configs)
                 yield Gap(problem, list(dict.fromkeys([*configs, *filter(there.allows, others)])))
 
 
-def time_gaps(tuned: Tuned, gaps: Sequence[Gap], evaluator: Evaluator) -> Tuned:
+def _contenders(
+    space: Space, winners: Sequence[Timing], hardware: Hardware
+) -> Iterator[tuple[Problem, Space]]:
+    """Each size between the tuned ones, from the largest, and the kernels that may be best there.
+
+    Time grows with m. So a kernel is out for a whole stretch of sizes if it is slower at the
+    stretch's start than the best one is at its end.
+    """
+    like, tuned_sizes = winners[-1].problem, {winner.problem.m for winner in winners}
+
+    @cache
+    def times_us(m: int) -> NDArray[np.float64]:
+        return np.array(predict(space.family, space.kernels, resized(like, m).row_major, hardware))
+
+    sizes = [m for m in reversed(bucket_ends(winners, 16)) if m not in tuned_sizes]
+    stretches = [m for m in bucket_ends(winners, 2) if min(tuned_sizes) <= m <= like.m]
+    for end, start in pairwise(reversed(stretches)):
+        for m in (m for m in sizes if start < m <= end):
+            places = np.flatnonzero(times_us(start) <= GAP * times_us(end).min())
+            kernels = tuple(space.kernels[place] for place in places.tolist())
+            problem = resized(like, m)
+            yield (
+                problem,
+                replace(space, problem=problem.row_major, kernels=kernels or space.kernels),
+            )
+
+
+def time_gaps(tuned: Tuned, gaps: Iterable[Gap], evaluator: Evaluator) -> Tuned:
     """Each kernel is verified and screened just as a trial is."""
-    evaluator.prepare([config for gap in gaps for config in gap.configs])
+    prepared = []
+    for gap in gaps:  # its kernels are built while the next gap is sought
+        evaluator.prepare(gap.configs)
+        prepared.append(gap)
     timings, failed = list(tuned.timings), set(tuned.failed)
-    for problem, configs in gaps:
+    for problem, configs in prepared:
         standing = None
         fastest: dict[str, Timing] = {}  # with their scores for slowdowns, at first
         for config in configs:
@@ -117,11 +151,6 @@ def time_gaps(tuned: Tuned, gaps: Sequence[Gap], evaluator: Evaluator) -> Tuned:
         least = min(map(_SLOWDOWN, fastest.values()), default=0.0)
         timings += [replace(each, slowdown=each.slowdown / least) for each in fastest.values()]
     return replace(tuned, timings=tuple(timings), failed=frozenset(failed))
-
-
-def _rivals(tuned: Tuned, space: Space, known: set[str]) -> list[Config]:
-    ranked = (each.config for each in rank([space], tuned.hardware, 4 * NEW_KERNELS))
-    return [c for c in ranked if c.kernel_name not in known and space.allows(c)][:NEW_KERNELS]
 
 
 def _searched_spaces(folder: Path) -> dict[Problem, Mapping[str, str]]:
