@@ -14,9 +14,10 @@ from tiletune.studies.experience import Experience
 from tiletune.studies.sampler import Allowance, RowSampler
 from tiletune.studies.surrogate import Surrogate
 
-# For kernels that build within so many seconds: the share of the trials by the end of each round
-# that may build. A round of nvcc takes as long as a thousand trials, so it gets few.
-ROUNDS = ((1.0, (0.2, 0.4, 0.6, 0.8)), (8.0, (0.4, 0.7)), (math.inf, (0.4,)))
+# The share of the trials by the end of each round that may build. A round of nvcc takes half a
+# minute however few its kernels, so it gets a second only if the trials fill its files.
+CHEAP_ROUNDS, COSTLY_ROUNDS, LONG_COSTLY_ROUNDS = (0.2, 0.4, 0.6, 0.8), (0.6,), (0.3, 0.6)
+CHEAP_BUILD_S, LONG_TRIALS = 1.0, 400
 LATER_BATCHES = 4  # of rows that need no build
 POOL = 600  # the best-ranked kernels, among which the surrogate chooses
 BORROWED = 5  # of each similar problem's fastest rows, whatever the model thinks of them
@@ -42,8 +43,9 @@ class ModelSampler(RowSampler):
             name: _FamilySearch(space, hardware, experience, trials)
             for name, space in self.spaces.items()
         }
-        cheapest_s = min(space.family.build_s for space in spaces)
-        shares = next(shares for most_s, shares in ROUNDS if cheapest_s <= most_s)
+        shares: tuple[float, ...] = CHEAP_ROUNDS
+        if all(space.family.build_s > CHEAP_BUILD_S for space in spaces):
+            shares = COSTLY_ROUNDS if trials < LONG_TRIALS else LONG_COSTLY_ROUNDS
         self._round_ends = [math.ceil(trials * share) for share in shares]
 
     def observe(self, config: Config, score_us: float | None) -> None:

@@ -1,7 +1,6 @@
 """The search itself: ask, evaluate, tell, and then a final among the best."""
 
 import math
-import os
 import threading
 import time
 from collections import deque
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 
 from threadpoolctl import threadpool_limits
 
+from tiletune.codegen.host import usable_cores
 from tiletune.runner.evaluator import Evaluator
 from tiletune.runner.result import Result, Standing
 from tiletune.space.config import Config
@@ -102,7 +102,7 @@ class _Schedule:
 
     def __init__(self, searches: Sequence[Search], lanes: int, progress: Progress) -> None:
         self._waiting, self._lanes, self._progress = deque(searches), lanes, progress
-        self._unfinished = len(searches)
+        self._unfinished, self._cores = len(searches), usable_cores()
         self._built: set[str] = set()
         self._lock = threading.Lock()
         progress.trials = sum(search.remaining for search in searches)
@@ -157,7 +157,7 @@ class _Schedule:
         done = turn.standing and (turn.standing.best_us <= search.enough_us or not self._left_s)
         if done or turn.sampler is None or not search.remaining:
             return False
-        build_s = BUILD_SHARE * self._left_s * len(os.sched_getaffinity(0)) / self._unfinished
+        build_s = BUILD_SHARE * self._left_s * self._cores / self._unfinished
         with self._progress.sampling():
             turn.batch = turn.sampler.plan(Allowance(search.remaining, self._built, build_s))
         new = {config.kernel_name for config in turn.batch} - self._built

@@ -155,6 +155,28 @@ def test_builds_are_weighed_and_kept_within_the_time():
     assert {config.kernel_name for config in sampler.plan(Allowance(80, built, 0.0))} >= built
 
 
+@pytest.mark.parametrize(
+    "problems",
+    [
+        [Problem.gemm(m, 6144, 4096) for m in (16, 1024)],
+        [Problem.experts(m, 1536, 2048, 128) for m in (128, 1024)],
+        [Problem.trmm(order, order) for order in (2048, 4096)],
+    ],
+    ids=["gemm", "grouped", "trmm"],
+)
+def test_a_default_run_asks_nvcc_for_everything_at_once(tmp_path, problems):
+    class Counting(Exact):
+        rounds = 0
+
+        def prepare(self, configs):
+            known = {config.kernel_name for config in self.prepared}
+            self.rounds += any(config.kernel_name not in known for config in configs)
+            super().prepare(configs)
+
+    evaluator = run_synthetic(tmp_path, problems, DEFAULT_TRIALS, Counting(), narrowed={})
+    assert (evaluator.rounds, len(evaluator.evaluated)) == (1, 2 * DEFAULT_TRIALS)
+
+
 def test_the_search_stops_at_the_floor_unless_trials_are_given(tmp_path):
     class AtTheFloor(Exact):
         true_us = staticmethod(lambda config: H100.roofline_us(GEMM))
