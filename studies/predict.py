@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from tiletune.codegen.artifact import Artifact
 from tiletune.runner.evaluator import Builds
+from tiletune.space.enumeration import Space
 from tiletune.space.problem import Problem
-from tiletune.space.ranking import Candidate
+from tiletune.space.ranking import rank
+from tiletune.space.target import Hardware
 from tiletune.studies.records import KernelRecord
 
 BUILT_AT_ONCE = 2  # for each problem
@@ -13,9 +15,10 @@ MOST_BUILT = 8
 
 
 def predict_winners(
-    ranked: Mapping[Problem, Sequence[Candidate]], builder: Builds, capability: int
+    spaces: Mapping[Problem, Sequence[Space]], hardware: Hardware, builder: Builds, capability: int
 ) -> dict[Problem, KernelRecord]:
     """For each problem, the best-ranked kernel that builds, and does so without spilling."""
+    ranked = {problem: rank(legal, hardware, MOST_BUILT) for problem, legal in spaces.items()}
     winners: dict[Problem, KernelRecord] = {}
     for start in range(0, MOST_BUILT, BUILT_AT_ONCE):
         batch = [

@@ -16,7 +16,6 @@ from tiletune.errors import TiletuneError
 from tiletune.runner.evaluator import LiveEvaluator
 from tiletune.serving.format import PREDICTED_FILE
 from tiletune.space.problem import Problem
-from tiletune.space.ranking import rank
 from tiletune.space.rules import Rule
 from tiletune.space.user_space import UserSpace
 from tiletune.studies import notes, tables
@@ -145,8 +144,7 @@ def run(request: Request, progress: Progress, preface: Preface = refuse_any) -> 
 
         if machine.device is None:
             stack.callback(lock_folder(out).release)
-            ranked = {problem: rank(legal, machine.hardware) for problem, legal in spaces.items()}
-            winners = predict_winners(ranked, builder, machine.target.capability)
+            winners = predict_winners(spaces, machine.hardware, builder, machine.target.capability)
             best = tables.predicted_table(winners, environment)
             tables.write_table(best, out / PREDICTED_FILE)
             return Outcome(best, tables.trials_table([]), out, measured=False)
