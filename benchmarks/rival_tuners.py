@@ -13,8 +13,9 @@ from tiletune.space.problem import Problem
 # Its hill climbers are left out: in a sample hardly a row has a neighbour, and they never end.
 KERNEL_TUNER_STRATEGIES = (
     *("bayes_opt", "genetic_algorithm", "simulated_annealing", "dual_annealing"),
-    *("pso", "diff_evo", "gen_hybrid_vndx", "gen_adaptive_tabu_greywolf"),
+    *("pso", "diff_evo", "hybrid_vndx", "adaptive_tabu_greywolf"),
 )
+RESTARTS = 30  # of a strategy that ends with trials to spare
 Scores = dict[Config, float | None]
 
 
@@ -28,6 +29,7 @@ def kernel_tuner(scores: Scores, strategy: str, trials: int, seed: int) -> list[
     from kernel_tuner.runners.simulation import SimulationRunner
     from kernel_tuner.searchspace import Searchspace
 
+    trials = min(trials, len(scores) - 1)  # some strategies never see that a space is exhausted
     names = next(iter(scores)).names("axis", "launch")
     axes = {name: sorted({getattr(config, name) for config in scores}) for name in names}
     axes = {name: values for name, values in axes.items() if len(values) > 1}
@@ -63,9 +65,13 @@ def kernel_tuner(scores: Scores, strategy: str, trials: int, seed: int) -> list[
     )
     random.seed(seed)
     np.random.seed(seed)
-    with warnings.catch_warnings(), suppress(util.StopCriterionReached):
-        warnings.simplefilter("ignore")
-        strategy_map[strategy].tune(space, runner, options)
+    for _ in range(RESTARTS):
+        # diff_evo fails if its first population snaps to too few rows.
+        with warnings.catch_warnings(), suppress(util.StopCriterionReached, IndexError):
+            warnings.simplefilter("ignore")
+            strategy_map[strategy].tune(space, runner, options)
+        if options.budget.is_done():
+            break
     return list(dict.fromkeys(tried))[:trials]
 
 
@@ -81,7 +87,7 @@ def nvidia_heuristic(problem: Problem, scores: Scores, count: int) -> list[list[
     library.setHardwarePredefinedGpu(gpu, nv.NvMatmulHeuristicsNvidiaGpu.H100_SXM)
     library.loadInternalDiscoverySet(layout, gpu)
     answers = library.get_with_mnk(problem.m, problem.n, problem.k, layout, count, gpu)
-    library.destroyHardwareDescriptor(gpu)
+    library.handle = None  # its destructor crashes the process
 
     def shape(config: Config) -> Hashable:
         tile = config.tile_m, config.tile_n

@@ -144,10 +144,10 @@ def run(
             raise
     print_table(outcome.best, json)
     builds = progress.builds()
+    choosing = f" (choosing them took {progress.sampler_s:.0f} s)" * bool(progress.trials_done)
     progress.note(
         f"Built {builds.built} kernels ({builds.cached} cached, {builds.failed} failed) and ran "
-        f"{progress.trials_done} trials in {progress.elapsed_s:.0f} s "
-        f"(choosing them took {progress.sampler_s:.0f} s). "
+        f"{progress.trials_done} trials in {progress.elapsed_s:.0f} s{choosing}. "
         f"Wrote {outcome.out / (BEST_FILE if outcome.measured else PREDICTED_FILE)}"
     )
     if outcome.best.num_rows < len(set(reading.problems if files else problems)):
