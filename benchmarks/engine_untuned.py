@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from engine_models import OUT, capture, model_bundle, replay_us, tune
+from suites import DENSE_LAYERS, EXPERT_LAYERS
 
 import tiletune
 from tiletune import Problem, Table
@@ -14,17 +15,15 @@ from tiletune.space.workload import routings
 
 ROTATED_BYTES = 200e6  # of weights, so that none stay in the L2
 
-_DENSE = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
-_EXPERTS = ((1536, 2048), (2048, 768))
 UNTUNED = {
     "llama-3-8b": [
-        Problem.gemm(m, *_DENSE[place % 4])
+        Problem.gemm(m, *DENSE_LAYERS[place % 4])
         for place, m in enumerate(
             (3, 7, 12, 24, 37, 50, 72, 100, 150, 200, 256, 333, 448, 600, 768, 900)
         )
     ],
     "qwen3-30b-a3b": [
-        Problem.experts(8 * tokens, *_EXPERTS[place % 2], 128)
+        Problem.experts(8 * tokens, *EXPERT_LAYERS[place % 2][2:], 128)
         for place, tokens in enumerate((5, 48, 220, 640))
     ],
 }

@@ -94,6 +94,10 @@ class Comparison:
     baseline_name: str | None = None
     baseline: Result | None = None
 
+    def speedup(self, finalist: Result) -> float | None:
+        """Over the baseline, if both were timed."""
+        return self.baseline.time_us / finalist.time_us if self.baseline and finalist.ok else None
+
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
         return cls(

@@ -11,6 +11,8 @@ from typing import Any, ClassVar, Self
 
 Value = int | str | bool | None
 
+MOST_LAUNCH_AXES = 8  # tiletune_arguments::options
+
 
 def axis() -> Any:
     """Marks a field that the search chooses, and that is compiled into the kernel."""

@@ -49,6 +49,11 @@ class Family(ABC, Generic[C]):
         """The name that `--family` takes."""
         return self.config_type.family
 
+    @property
+    def builds_quickly(self) -> bool:
+        """Whether a further kernel can be built without holding the GPU up."""
+        return self.build_s < 1
+
     @abstractmethod
     def given(self, problem: Problem) -> dict[str, Value]:
         """The fields that the problem decides."""

@@ -17,7 +17,7 @@ from tiletune.studies.surrogate import Surrogate
 # The share of the trials by the end of each round that may build. A round of nvcc takes half a
 # minute however few its kernels, so it gets a second only if the trials fill its files.
 CHEAP_ROUNDS, COSTLY_ROUNDS, LONG_COSTLY_ROUNDS = (0.2, 0.4, 0.6, 0.8), (0.6,), (0.3, 0.6)
-CHEAP_BUILD_S, LONG_TRIALS = 1.0, 400
+LONG_TRIALS = 400
 LATER_BATCHES = 4  # of rows that need no build
 POOL = 600  # the best-ranked kernels, among which the surrogate chooses
 BORROWED = 5  # of each similar problem's fastest rows, whatever the model thinks of them
@@ -44,7 +44,7 @@ class ModelSampler(RowSampler):
             for name, space in self.spaces.items()
         }
         shares: tuple[float, ...] = CHEAP_ROUNDS
-        if all(space.family.build_s > CHEAP_BUILD_S for space in spaces):
+        if not any(space.family.builds_quickly for space in spaces):
             shares = COSTLY_ROUNDS if trials < LONG_TRIALS else LONG_COSTLY_ROUNDS
         self._round_ends = [math.ceil(trials * share) for share in shares]
 

@@ -20,9 +20,13 @@ MOST_BYTES = 512 << 20  # unpacked
 DIGITS = 5  # of a time or an error; the rest is noise, and would double the file
 
 
+def is_recording(path: Path) -> bool:
+    return path.is_file() and path.name.endswith(SUFFIX)
+
+
 def load_histories(path: Path) -> list[History]:
     """The studies of a run's folder, or of a recording."""
-    if not (path.is_file() and path.name.endswith(SUFFIX)):
+    if not is_recording(path):
         return read_histories(path)
     try:
         with lzma.open(path) as file:

@@ -83,12 +83,7 @@ def remeasure(
         now = Comparison((evaluator.evaluate(history.problem, config, None)[1],))
         if now.finalists[0].ok:
             now = evaluator.compare(history.problem, [config])
-        then = _speedup(history.final.comparison, won.result) if history.final else None
+        then = history.final.comparison.speedup(won.result) if history.final else None
         recorded, (result,) = (won.kernel.kernel, won.result.time_us, then), now.finalists
-        found.append(Remeasured(history.problem, *recorded, result, _speedup(now, result)))
+        found.append(Remeasured(history.problem, *recorded, result, now.speedup(result)))
     return found
-
-
-def _speedup(comparison: Comparison, result: Result) -> float | None:
-    baseline = comparison.baseline
-    return baseline.time_us / result.time_us if baseline and result.ok else None

@@ -15,7 +15,7 @@ from tiletune.studies import tables
 from tiletune.studies.plain_samplers import ListSampler
 from tiletune.studies.progress import Progress
 from tiletune.studies.recorded import RecordedEvaluator, recorded_spaces
-from tiletune.studies.recordings import SUFFIX, load_histories
+from tiletune.studies.recordings import SUFFIX, is_recording, load_histories
 from tiletune.studies.records import History
 from tiletune.studies.search import run_searches
 from tiletune.studies.store import Store, lock_folder
@@ -43,7 +43,7 @@ class Replayed:
 
 def replay(source: Path, out: Path | None = None) -> pa.Table:
     """Rebuild a study and its tables in `out`, or in its own folder, and return the winners."""
-    if source.is_file() and source.name.endswith(SUFFIX):
+    if is_recording(source):
         return _unpack(load_histories(source), out or rebuilt_folder(source))
     journal = source / JOURNAL_FILE
     if not journal.is_file():

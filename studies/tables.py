@@ -67,7 +67,7 @@ def best_table(histories: Sequence[History]) -> pa.Table:
         if history.final and (baseline := history.final.comparison.baseline):
             row["baseline"] = history.final.comparison.baseline_name
             row["baseline_us"], row["baseline_error"] = baseline.time_us, baseline.error
-            row["speedup"] = baseline.time_us / winner.result.time_us
+            row["speedup"] = history.final.comparison.speedup(winner.result)
             row["baseline_faster"] = row["speedup"] < 1
         rows.append(row)
     return _table(rows, _BEST, histories[0].environment if histories else {})

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tiletune.errors import TiletuneError
-from tiletune.space.config import Config, Value, axis, launch_axis
+from tiletune.space.config import MOST_LAUNCH_AXES, Config, Value, axis, launch_axis
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.families import FAMILIES, PLAIN_WORD
 from tiletune.space.family import Axes, Family
@@ -21,7 +21,6 @@ from tiletune.space.rules import Rule
 from tiletune.space.target import Hardware, Target, find_target
 from tiletune.space.user_space import vetted_rules
 
-MOST_LAUNCH_AXES = 8  # tiletune_arguments::options
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,31}")
 # Columns that tables have beside those of axes and of the problem.
 _COLUMNS = """arch config kernel kernel_hash registers spill_bytes trial measured time_us

@@ -9,6 +9,7 @@ from tiletune.codegen.render import templates_hash
 from tiletune.codegen.toolchain import Toolchain, find_toolchain
 from tiletune.errors import TiletuneError
 from tiletune.space.config import Config
+from tiletune.studies.changes import differences
 from tiletune.studies.shipping.tuned import Tuned
 
 
@@ -64,7 +65,4 @@ def _build(builder: Builder, configs: Sequence[Config], capability: int) -> dict
 
 def _change(then: Mapping[str, str], toolchain: Toolchain) -> str:
     now = toolchain.versions | {"templates": templates_hash()}
-    changes = [
-        f"{key} was {then.get(key)} and is {now[key]}" for key in now if then.get(key) != now[key]
-    ]
-    return "; ".join(changes) or "NVRTC or CUTLASS's headers have changed"
+    return differences(then, now) or "NVRTC or CUTLASS's headers have changed"

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tiletune.serving.format import FORMAT_VERSION
 from tiletune.serving.library import flags
+from tiletune.space.config import MOST_LAUNCH_AXES
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.problem import MAX_EXTENT
 from tiletune.studies.shipping.routes import Product, Route
-
-OPTIONS = 8  # in tiletune_arguments
 
 Builds = Mapping[str, Mapping[int, tuple[str, str | None]]]  # kernel, capability: library, image
 
@@ -39,7 +38,7 @@ def _product_records(product: Product, places: Mapping[str, int]) -> Iterator[Se
     yield "product", *described, dtype.size, dtype.output_size, *itertools.chain(*one.sizes)
     for route in product.routes:
         span = (1, MAX_EXTENT) if one.sizes else (route.first, route.last)
-        options = (*route.config.launch_options, *[0] * OPTIONS)[:OPTIONS]
+        options = (*route.config.launch_options, *[0] * MOST_LAUNCH_AXES)[:MOST_LAUNCH_AXES]
         kernel = places[route.config.kernel_name]
         yield "plan", *span, route.multiple, kernel, _faster_vendor(route), *map(int, options)
 

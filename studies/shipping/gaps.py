@@ -34,7 +34,6 @@ from tiletune.studies.shipping.routes import bucket_ends, resized
 from tiletune.studies.shipping.tuned import Timing, Tuned
 from tiletune.studies.site import live_evaluators
 
-QUICK_BUILD_S = 1
 GAP = 1.04  # by the cost model, the best kernel at hand over the best of the space
 NEW_KERNELS = 2  # for one gap
 
@@ -54,7 +53,7 @@ def fill_gaps(tuned: Tuned, note: Callable[[str], None]) -> Tuned:
         winners
         for winners in tuned.by_product
         if winners[0].problem.m < winners[-1].problem.m
-        and find_family(winners[-1].config.family).build_s < QUICK_BUILD_S
+        and find_family(winners[-1].config.family).builds_quickly
     ]
     if not spans or tuned.folder is None:
         return tuned
