@@ -21,7 +21,7 @@ from tiletune.studies.recordings import load_histories
 from tiletune.studies.records import History
 
 FITTING = Path(__file__).parent / "recordings" / "fitting"
-NEAR = 0.1  # a row this far behind the best, measured or predicted, counts half
+NEAR = 0.15  # a row this far behind the best, measured or predicted, counts half
 LEVEL = 0.5  # the weight of a whole problem's error
 OUTLIER = 0.015  # beyond this, an error counts less than its square
 STIFFNESS = 0.03  # holds a constant that the data says little about
@@ -49,7 +49,7 @@ class Case:
     def weigh(self, fit: Constants) -> None:
         predicted = np.log(self.estimate(fit).time_us)
         behind = np.minimum(self.measured - self.measured[0], predicted - predicted.min())
-        self.weights = 1 / (1 + behind / NEAR)
+        self.weights = 1 / (1 + (behind / NEAR) ** 2)
 
     def centred(self, values: Floats) -> Floats:
         """Weighted rows without their mean, and then that mean."""
@@ -74,7 +74,7 @@ def fit_constants(cases: list[Case], start: Constants) -> Constants:
         return np.concatenate([*(c.centred(c.errors(fit)) for c in cases), STIFFNESS * logs])
 
     found = least_squares(
-        residuals, np.zeros(len(start)), loss="soft_l1", f_scale=OUTLIER, max_nfev=20, ftol=1e-3
+        residuals, np.zeros(len(start)), loss="soft_l1", f_scale=OUTLIER, max_nfev=40, ftol=1e-4
     )
     return Constants(*np.exp(found.x) * start)
 

@@ -19,9 +19,9 @@ ROWS = 1000
 gemm, experts, trmm = Problem.gemm, Problem.experts, Problem.trmm
 STUDIES = {
     "wgmma-gemm": [
-        *(gemm(m, 5120, 5120) for m in (1, 64, 256)),
-        *(gemm(m, 7168, 1536) for m in (16, 1024)),
-        *(gemm(m, 2560, 9728) for m in (128, 384)),
+        *(gemm(m, 8192, 5376) for m in (1, 64, 256)),
+        *(gemm(m, 9216, 3072) for m in (16, 1024)),
+        *(gemm(m, 1536, 8960) for m in (128, 384)),
     ],
     "wgmma-grouped": [
         *(experts(m, 2048, 1024, 64) for m in (64, 2048, 8192)),
@@ -33,7 +33,7 @@ STUDIES = {
         trmm(1280, 1792, dtype="f64"),
         trmm(1792, 896, dtype="f64"),
     ],
-    "cutlass2x-gemm": [gemm(16, 5120, 5120), gemm(128, 2560, 9728), gemm(512, 7168, 1536)],
+    "cutlass2x-gemm": [gemm(16, 8192, 5376), gemm(128, 1536, 8960), gemm(512, 9216, 3072)],
     "cutlass2x-grouped": [
         *(experts(m, 2048, 1024, 64) for m in (128, 2048)),
         experts(512, 2880, 2880, 16),

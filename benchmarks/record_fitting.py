@@ -1,16 +1,18 @@
-"""Time the rows that `fit_cost.py` learns from: plausible `wgmma` kernels, on varied problems.
+"""Time the rows that `fit_cost.py` learns from: plausible kernels, on varied problems.
 
-python benchmarks/record_fitting.py FILE.json.xz
+python benchmarks/record_fitting.py wgmma|cutlass2x FILE.json.xz
 
-Their n and k are in neither the suites nor the recordings on which the search is judged.
+Their n and k are in neither the suites nor the recordings on which the search is judged. Most
+kernels are drawn uniformly, since a model never learns of a kind that it keeps out of its own data.
 """
 
+import itertools
 import random
 import sys
 import tempfile
-from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from tiletune import Problem
 from tiletune.space.config import Config
@@ -18,7 +20,7 @@ from tiletune.space.enumeration import Space
 from tiletune.space.families import legal_spaces
 from tiletune.space.ranking import rank
 from tiletune.studies.machine import Machine, find_machine
-from tiletune.studies.plain_samplers import ListSampler
+from tiletune.studies.plain_samplers import ListSampler, shuffled_rows
 from tiletune.studies.progress import Progress
 from tiletune.studies.recordings import write_recording
 from tiletune.studies.search import Search, run_searches
@@ -45,34 +47,51 @@ TRIANGLES = {
     "f32": ((1536, 1536), (2560, 3072)),
     "f64": ((1536, 2560), (3072, 1280)),
 }
-PROBLEMS = [
+PRODUCTS = [
     *(Problem.gemm(m, n, k) for (n, k), ms in DENSE.items() for m in ms),
     *(Problem.experts(m, n, k, count) for (count, n, k), ms in EXPERTS.items() for m in ms),
-    *(Problem.trmm(*size, dtype=dtype) for dtype, sizes in TRIANGLES.items() for size in sizes),
 ]
-OWN_KERNELS, ROWS = 34, 150  # of a problem; its other rows are kernels that others brought
-DOUBT = 0.04  # in the model's estimates
+TRMMS = [Problem.trmm(*size, dtype=dtype) for dtype, sizes in TRIANGLES.items() for size in sizes]
+DRAWN, ROWS = 1000, 170  # kernels for each kind of problem, and trials for each problem
 
 
-def choose_rows(spaces: dict[Problem, Space], machine: Machine) -> dict[Problem, list[Config]]:
-    rng, orders, shared = random.Random(0), {}, defaultdict(set)
+class Plan(NamedTuple):
+    arch: str
+    problems: list[Problem]
+    own_kernels: int  # each problem's best-ranked, which are built beside the drawn ones
+
+
+PLANS = {"wgmma": Plan("sm90", PRODUCTS + TRMMS, 34), "cutlass2x": Plan("sm80", PRODUCTS, 0)}
+
+
+def choose_rows(
+    spaces: dict[Problem, Space], machine: Machine, own_kernels: int
+) -> dict[Problem, list[Config]]:
+    """The best-ranked of the shared kernels, by estimates that are doubted."""
+    rng, ranked, shared = random.Random(0), {}, {}
     for problem, space in spaces.items():
-        ranked = rank([space], machine.hardware, 4000)
-        ranked[1:] = sorted(ranked[1:], key=lambda c: c.predicted_us * rng.lognormvariate(0, DOUBT))
-        orders[problem] = [candidate.config for candidate in ranked]
-        shared[problem.kind] |= {config.kernel_name for config in orders[problem][:OWN_KERNELS]}
+        ranked[problem] = rank([space], machine.hardware)
+        if (kind := (problem.kind, problem.dtype)) not in shared:
+            drawn = itertools.islice(shuffled_rows([space], 0), DRAWN)
+            shared[kind] = {config.kernel_name for config in drawn}
+        shared[kind] |= {c.config.kernel_name for c in ranked[problem][:own_kernels]}
     rows = {}
-    for problem, order in orders.items():
-        first, *rest = (config for config in order if config.kernel_name in shared[problem.kind])
-        launched = (rng.choice([c, rng.choice(spaces[problem].launches(c))]) for c in rest[:ROWS])
-        rows[problem] = [first, *launched]
+    for problem, space in spaces.items():
+        names, doubt = shared[problem.kind, problem.dtype], 3 * space.family.model_error
+        first, *rest = (c for c in ranked[problem] if c.config.kernel_name in names)
+        rest.sort(key=lambda c: c.predicted_us * rng.lognormvariate(0, doubt))
+        guessed = [candidate.config for candidate in rest[:ROWS]]
+        launched = (rng.choice([c, rng.choice(space.launches(c))]) for c in guessed)
+        rows[problem] = [first.config, *launched]
     return rows
 
 
-def main(file: str) -> None:
-    machine = find_machine("sm90", require_gpu=True)
+def main(family: str, file: str) -> None:
+    plan = PLANS[family]
+    machine = find_machine(plan.arch, require_gpu=True)
     environment = machine.environment(machine.toolchain())
-    spaces = {problem: legal_spaces(problem, machine.target, ["wgmma"])[0] for problem in PROBLEMS}
+    spaces = {each: legal_spaces(each, machine.target, [family])[0] for each in plan.problems}
+    chosen = choose_rows(spaces, machine, plan.own_kernels)
     with (
         tempfile.TemporaryDirectory() as folder,
         Store(Path(folder)) as store,
@@ -84,7 +103,7 @@ def main(file: str) -> None:
                 partial(ListSampler, [spaces[problem]], rows),
                 len(rows),
             )
-            for problem, rows in choose_rows(spaces, machine).items()
+            for problem, rows in chosen.items()
         ]
         try:
             run_searches(searches, evaluators, Progress(note=print))

@@ -70,6 +70,10 @@ class Family(ABC, Generic[C]):
         """Promising launch values for a kernel, by which it is ranked among the others."""
         return {}
 
+    def launch_effect(self, config: C, problem: Problem, hardware: Hardware) -> Hashable:
+        """Equal for the launches of one kernel that do the same, of which the search tries one."""
+        return config
+
     def niche(self, config: C) -> Hashable:
         """Kernels of one niche perform alike, so the search does not fill its list with one."""
         return config.kernel_name

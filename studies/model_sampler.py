@@ -4,7 +4,8 @@ import heapq
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
@@ -100,16 +101,19 @@ class _FamilySearch:
         self, space: Space, hardware: Hardware, experience: Experience, trials: int
     ) -> None:
         self.space, self._hardware, self._experience = space, hardware, experience
-        self.tried_kernels: set[str] = set()
+        self.tried_kernels: dict[str, set[Hashable]] = defaultdict(set)  # their launches' effects
         self._pool = rank([space], hardware, max(POOL, trials))
         self._surrogate = Surrogate(space)
         self._lesson = experience.begin(space)
-        self._unlearned: list[tuple[Config, float]] = []
-        self._launches: dict[str, list[Candidate]] = {}
+        self._offered: dict[Config, Candidate] = {}
+        self._unlearned: list[tuple[Config, float]] = []  # an earlier run's, to estimate together
+        self._launches: dict[str, dict[Hashable, Candidate]] = {}
 
     def observe(self, config: Config, score_us: float | None) -> None:
-        self.tried_kernels.add(config.kernel_name)
-        if score_us is not None:
+        self.tried_kernels[config.kernel_name].add(self._effect(config))
+        if score_us is not None and config in self._offered:
+            self._lesson.trials.append((self._offered[config], score_us))
+        elif score_us is not None:
             self._unlearned.append((config, score_us))
 
     def hopeful(
@@ -134,24 +138,33 @@ class _FamilySearch:
             for name, candidate in kernels.items()
             if name not in self.tried_kernels and (may_build or name in built)
         ]
-        if not (options := options + self._other_launches(tried)):
-            return iter(())
+        if not (options := options + self._other_launches()):
+            return
         best_us = min(filter(None, tried.values()), default=None)
         price = BUILD_PRICE * self.space.family.build_s
         prices = [price * (c.config.kernel_name not in built) for c in options]
-        return self._surrogate.choose([self._lesson, *near], options, prices, best_us, rng)
+        for choice in self._surrogate.choose([self._lesson, *near], options, prices, best_us, rng):
+            self._offered[choice[1].config] = choice[1]
+            yield choice
 
-    def _other_launches(self, tried: dict[Config, float | None]) -> list[Candidate]:
+    def _other_launches(self) -> list[Candidate]:
         """Of the fastest kernels that still have some."""
         ordered = sorted(self._lesson.trials, key=lambda trial: trial[1])
         kernels = {candidate.config.kernel_name: candidate.config for candidate, _ in ordered}
         left = (
-            [c for c in self._launches_of(k) if c.config not in tried] for k in kernels.values()
+            [c for effect, c in self._launches_of(k).items() if effect not in self.tried_kernels[n]]
+            for n, k in kernels.items()
         )
         return [c for some in itertools.islice(filter(None, left), RELAUNCHED) for c in some]
 
-    def _launches_of(self, kernel: Config) -> list[Candidate]:
+    def _launches_of(self, kernel: Config) -> dict[Hashable, Candidate]:
+        """The plainest for each effect."""
         if kernel.kernel_name not in self._launches:
             rows = self.space.launches(kernel) if self.space.holds(kernel) else []
-            self._launches[kernel.kernel_name] = candidates(self.space, rows, self._hardware)
+            distinct = {self._effect(row): row for row in reversed(rows)}
+            estimated = candidates(self.space, list(distinct.values()), self._hardware)
+            self._launches[kernel.kernel_name] = dict(zip(distinct, estimated, strict=True))
         return self._launches[kernel.kernel_name]
+
+    def _effect(self, config: Config) -> Hashable:
+        return self.space.family.launch_effect(config, self.space.problem, self._hardware)

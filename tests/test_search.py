@@ -45,7 +45,7 @@ class Exact(SyntheticEvaluator):
 
 
 def favoured(config):
-    return not config.exchange and config.tile_k == 128
+    return config.tile_k == 64
 
 
 class Surprising(Exact):
@@ -142,6 +142,28 @@ def test_a_problem_learns_from_the_others_of_its_run():
             samplers[0].observe(config, Surprising.true_us(config))
     after = samplers[1].plan(allowance)
     assert favoured_share(enumerate(before)) < 0.6 < favoured_share(enumerate(after))
+
+
+def test_a_problem_that_stops_after_one_round_still_teaches():
+    experience, (space,) = Experience(), legal_spaces(GEMM, TARGETS["sm90"])
+    sampler = ModelSampler([space], H100, experience, DEFAULT_TRIALS, seed=0)
+    batch = sampler.plan(Allowance(DEFAULT_TRIALS, set(), 1e9))
+    for config in batch:
+        sampler.observe(config, 10.0)
+    (lesson,) = experience.near(space, experience.begin(space))
+    assert [candidate.config for candidate, _ in lesson.trials] == batch
+
+
+def test_launches_that_do_the_same_get_one_trial(tmp_path):
+    """One row of tiles in one wave has no use for `raster` or `persistent`."""
+    tile = {"exchange": (False,), "tile_m": (64,), "tile_n": (64,), "tile_k": (64,)}
+    plain = dict.fromkeys(("consumers", "cluster_m", "cluster_n", "split_k"), (1,))
+    evaluator = run_synthetic(
+        tmp_path, [GEMM], 500, Surprising(), narrowed=tile | plain, arch="sm90"
+    )
+    tried = Counter((config.kernel_name, config.l2_hint) for _, config in evaluator.evaluated)
+    assert {hint for _, hint in tried} == {0, 1}
+    assert set(tried.values()) == {1}
 
 
 def test_builds_are_weighed_and_kept_within_the_time():

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from tiletune.space.config import Value
+from tiletune.space.cost import ceil_div
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.families.wgmma.config import LINE_BYTES, WgmmaConfig
 from tiletune.space.families.wgmma.rules import RULES
@@ -11,6 +12,7 @@ from tiletune.space.family import Axes, Family
 from tiletune.space.keys import Keys
 from tiletune.space.problem import KINDS, LAYOUT_NAMES, Problem
 from tiletune.space.target import Hardware, Target, find_target
+from tiletune.space.workload import size_counts
 
 
 class Wgmma(Family[WgmmaConfig]):
@@ -19,7 +21,7 @@ class Wgmma(Family[WgmmaConfig]):
     template = "wgmma/file.cu.j2"
     launcher = "wgmma/launcher.cu.j2"
     build_s = 0.5
-    model_error = 0.03
+    model_error = 0.045
 
     def given(self, problem: Problem) -> dict[str, Value]:
         left, right = problem.factor_layouts
@@ -74,13 +76,24 @@ class Wgmma(Family[WgmmaConfig]):
     def guess_launch(
         self, config: WgmmaConfig, problem: Problem, hardware: Hardware
     ) -> dict[str, Value]:
-        """Weights that only one row of tiles reads should leave the L2 first."""
-        rows = problem.m / (problem.groups or 1)
-        once = problem.kind != "trmm" and rows <= max(128, config.output_tile[0] / 2)
-        return {"l2_hint": int(once)}
+        """Weights that hardly more than one row of tiles reads should leave the L2 first."""
+        rows, span = problem.m / (problem.groups or 1), config.output_tile[0]
+        most = {"gemm": min(256, 2 * span), "grouped": span / 2}.get(problem.kind)
+        return {"l2_hint": int(most is not None and rows <= max(128, most))}
+
+    def launch_effect(self, config: WgmmaConfig, problem: Problem, hardware: Hardware) -> Hashable:
+        """A band is no higher than the matrix, and a single wave has nothing to persist for."""
+        if problem.kind == "trmm":
+            return config
+        rows, columns = config.output_tile
+        down = ceil_div(max(m for (m, _, _), _ in size_counts(problem)), rows)
+        blocks = problem.batch * down * ceil_div(problem.n, columns) * config.sharers
+        one_wave = config.split_k > 1 or (problem.kind == "gemm" and blocks <= hardware.sms)
+        persistent = one_wave or config.persistent
+        return min(config.raster, down), config.l2_hint, persistent, config.dependent_launch
 
     def niche(self, config: WgmmaConfig) -> Hashable:
-        return config.exchange, config.tile_m, config.split_k, config.pingpong
+        return config.exchange, config.tile_m, config.split_k, config.pingpong, config.sharers > 1
 
     def parse(self, keys: Mapping[str, object]) -> tuple[WgmmaConfig, Target]:
         read = Keys(keys)

@@ -29,8 +29,10 @@ class Constants(NamedTuple):
     instruction_clocks: float  # the least between two of one warpgroup's instructions
     smem_rate: float
     l2_rate: float  # to all multiprocessors together
+    lockstep_share: float  # of the requests that reach it, while all blocks are at the same k
     inbound_rate: float  # into one
     latency: float
+    cluster_latency: float  # more, since a stage is refilled only when all its sharers are done
     step_overlap: float  # how well a step's activities hide behind the longest
     fetch_energy: float  # lost clocks for each byte from the L2
     step_clocks: float
@@ -110,9 +112,8 @@ def estimate(c: Kernels, problem: Problem, hardware: Hardware, fit: Constants) -
     used_n = np.where(exchange, used[0], used[1]) / c.cluster_n
     loaded = (m, n) if kind == "grouped" else (used_m, used_n)  # rows beyond an edge are not
     issuers = np.where(pingpong, 1, c.consumers) * together
-    step = _step_clocks(
-        c, problem, hardware, fit, n, loaded, issuers, together, np.minimum(blocks, sms)
-    )
+    askers = np.minimum(blocks, sms) * np.where(waves > together, 1, fit.lockstep_share)
+    step = _step_clocks(c, problem, hardware, fit, n, loaded, issuers, together, askers)
 
     rate = np.where((c.staged_store > 0) | (size > 2), fit.staged_rate, fit.direct_rate)
     ending = fit.ending_clocks + used_m * used_n / rate / c.split_k
@@ -144,6 +145,7 @@ def estimate(c: Kernels, problem: Problem, hardware: Hardware, fit: Constants) -
 
     rereads = 1 - np.minimum(1, sum(count for _, count in size_counts(problem)) / down)
     several, bands = waves > 1, np.minimum(1, np.log2(np.maximum(1, np.minimum(waves, down))) / 2)
+    multicast = c.cluster_m * c.cluster_n > 1
     traits = {
         "long rows": c.tile_k * size > LINE_BYTES,
         "exchange": exchange,
@@ -156,7 +158,7 @@ def estimate(c: Kernels, problem: Problem, hardware: Hardware, fit: Constants) -
         "blocks together": together > 1,
         "tile_m": np.log2(m / 128),
         "tile_n": np.log2(n / 128),
-        "multicast": c.cluster_m * c.cluster_n > 1,
+        "multicast": multicast,
         "large cluster": cluster > 2,
         "split": c.split_k > 1,
         "staged store": c.staged_store,
@@ -165,8 +167,12 @@ def estimate(c: Kernels, problem: Problem, hardware: Hardware, fit: Constants) -
         "idle multiprocessors": 1 - occupied,
         "tile's share": several / per_sm,
         "rereads": rereads,
+        "rereads in one wave": rereads * ~several,
+        "rereads by clusters": rereads * multicast,
+        "multicast in one wave": multicast & ~several,
         "evicts first": c.l2_hint,
         "evicts what is reread": c.l2_hint * rereads,
+        "evicts what is often reread": c.l2_hint * (rereads > 0.5),
         "a block a tile": (1 - c.persistent) * several,
         "a block a tile, unhidden": (1 - c.persistent) * several * pingpong,
         "a block a short tile": (1 - c.persistent) * (per_sm - 1) / time_us,
@@ -185,7 +191,7 @@ def _step_clocks(
     loaded: tuple[Floats, Floats],
     issuers: Floats,
     together: Floats,
-    active: Floats,
+    askers: Floats,
 ) -> Floats:
     size = DTYPES[problem.dtype].size
     m, row_bytes = c.tile_m, c.tile_k * size
@@ -195,13 +201,15 @@ def _step_clocks(
     if c.first.promotes or problem.dtype == "f64":
         arithmetic = arithmetic / np.where(issuers < 2, fit.lone_share, 1)
     rereads = {"f32": 3, "f64": 4}.get(problem.dtype, 1) * m / 64
+    latency = fit.latency + fit.cluster_latency * (c.cluster_m * c.cluster_n > 1)
+    latency += (loaded_m + loaded_n) * row_bytes / fit.inbound_rate
     limits = (
         arithmetic,
         m / 64 * row_bytes / 32 * fit.instruction_clocks / issuers,
         (m + rereads * n) * row_bytes / fit.smem_rate,
-        fetched * active / fit.l2_rate,
+        fetched * askers / fit.l2_rate,
         (loaded_m + loaded_n) * row_bytes / fit.inbound_rate,
-        fit.latency / (c.stage_count - 1) / together,
+        latency / (c.stage_count - 1) / together,
     )
     fixed = fit.step_clocks + fit.fragment_clocks * (size > 2)
     return np.asarray(_soft_max(limits, fit.step_overlap) + fetched * fit.fetch_energy + fixed)
