@@ -1,12 +1,15 @@
-"""Fit the `wgmma` cost model to the recordings in recordings/fitting/. It needs no GPU.
+"""Fit a family's cost model to its recordings in recordings/fitting/. It needs no GPU.
 
-python benchmarks/fit_cost.py
+python benchmarks/fit_cost.py wgmma|cutlass2x
 
 It rewrites the family's fitted.json. Only the order within a problem matters, most near its top.
 """
 
 import json
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +17,10 @@ from scipy.optimize import least_squares
 from sklearn.linear_model import Ridge
 
 from tiletune.space.families import config_from_key
-from tiletune.space.families.wgmma import cost
-from tiletune.space.families.wgmma.cost import Constants, Floats
+from tiletune.space.families.cutlass2x import cost as cutlass2x
+from tiletune.space.families.wgmma import cost as wgmma
+from tiletune.space.families.wgmma.cost import Floats
+from tiletune.space.fitted import Estimate, Fit
 from tiletune.space.problem import KINDS
 from tiletune.studies.recordings import load_histories
 from tiletune.studies.records import History
@@ -26,25 +31,36 @@ LEVEL = 0.5  # the weight of a whole problem's error
 OUTLIER = 0.015  # beyond this, an error counts less than its square
 STIFFNESS = 0.03  # holds a constant that the data says little about
 RIDGE, OWN_SHARE = 1.0, 0.5  # a kind's own corrections are held closer than the shared ones
+FITS = {"wgmma": wgmma.FIT, "cutlass2x": cutlass2x.FIT}
+
+Constants = wgmma.Constants | cutlass2x.Constants
+
+
+def one_by_one(configs: Sequence[cutlass2x.Config], *arguments: object) -> Estimate:
+    found = (cutlass2x.estimate(config, *arguments) for config in configs)
+    times_us, streaming, traits = zip(*found, strict=True)
+    columns = {name: np.array([each[name] for each in traits]) for name in traits[0]}
+    return Estimate(np.array(times_us), np.array(streaming), columns)
 
 
 @dataclass
 class Case:
     history: History
-    kernels: cost.Kernels
+    estimate: Callable[[Constants], Estimate]
     measured: Floats  # logarithms, the fastest first
     weights: Floats
 
     @classmethod
     def of(cls, history: History) -> "Case":
         trials = history.ranked
-        kernels = cost.Kernels([config_from_key(trial.kernel.config) for trial in trials])
+        configs = [config_from_key(trial.kernel.config) for trial in trials]
+        where = history.problem.row_major, history.hardware
+        if configs[0].family == "wgmma":
+            estimate = partial(wgmma.estimate, wgmma.Kernels(configs), *where)
+        else:
+            estimate = partial(one_by_one, configs, *where)
         measured = np.log([trial.result.score_us for trial in trials])
-        return cls(history, kernels, measured, np.ones(len(trials)))
-
-    def estimate(self, fit: Constants) -> cost.Estimate:
-        problem = self.history.problem.row_major
-        return cost.estimate(self.kernels, problem, self.history.hardware, fit)
+        return cls(history, estimate, measured, np.ones(len(trials)))
 
     def weigh(self, fit: Constants) -> None:
         predicted = np.log(self.estimate(fit).time_us)
@@ -70,13 +86,13 @@ class Case:
 
 def fit_constants(cases: list[Case], start: Constants) -> Constants:
     def residuals(logs: Floats) -> Floats:
-        fit = Constants(*np.exp(logs) * start)
+        fit = start._make((np.exp(logs) * start).tolist())
         return np.concatenate([*(c.centred(c.errors(fit)) for c in cases), STIFFNESS * logs])
 
     found = least_squares(
         residuals, np.zeros(len(start)), loss="soft_l1", f_scale=OUTLIER, max_nfev=40, ftol=1e-4
     )
-    return Constants(*np.exp(found.x) * start)
+    return start._make((np.exp(found.x) * start).tolist())
 
 
 def fit_corrections(cases: list[Case], fit: Constants) -> Floats:
@@ -93,7 +109,7 @@ def report_held_out(cases: list[Case], fit: Constants, folds: int = 5) -> None:
     """Each n and k is judged by corrections that were fitted without it."""
     shapes = sorted({(case.history.problem.n, case.history.problem.k) for case in cases})
     fold = [shapes.index((c.history.problem.n, c.history.problem.k)) % folds for c in cases]
-    found = {kind: [] for kind in KINDS}
+    found = {case.history.problem.kind: [] for case in cases}
     for held in range(folds):
         factors = fit_corrections([c for c, f in zip(cases, fold, strict=True) if f != held], fit)
         for case in (c for c, f in zip(cases, fold, strict=True) if f == held):
@@ -106,27 +122,33 @@ def report_held_out(cases: list[Case], fit: Constants, folds: int = 5) -> None:
         print(f"{kind}: error {error:.2%}; first 1, 4, 16 rows:", *(f"{s:.1%}" for s in shares))
 
 
-def write(cases: list[Case], fit: Constants) -> None:
+def write(cases: list[Case], fit: Constants, model: Fit) -> None:
     names = cases[0].estimate(fit).traits
     shared, *own = fit_corrections(cases, fit).reshape(1 + len(KINDS), 2, len(names))
     corrections = {
         kind: dict(zip(names, (shared + OWN_SHARE * each).T.round(4).tolist(), strict=True))
         for kind, each in zip(KINDS, own, strict=True)
+        if any(case.history.problem.kind == kind for case in cases)
     }
     constants = {name: float(f"{value:.4g}") for name, value in fit._asdict().items()}
     text = json.dumps({"constants": constants, "corrections": corrections}, indent=1)
-    cost.FITTED_FILE.write_text(text.replace("\n    ", " ").replace("\n   ]", " ]") + "\n")
+    model.file.write_text(text.replace("\n    ", " ").replace("\n   ]", " ]") + "\n")
 
 
-def load_cases() -> list[Case]:
-    return [Case.of(h) for path in sorted(FITTING.iterdir()) for h in load_histories(path)]
+def load_cases(family: str) -> list[Case]:
+    paths = sorted(FITTING.glob(f"{family}-*"))
+    return [Case.of(history) for path in paths for history in load_histories(path)]
+
+
+def main(family: str) -> None:
+    cases, constants = load_cases(family), FITS[family].constants
+    for _ in range(2):  # the weights depend on the fit
+        for case in cases:
+            case.weigh(constants)
+        constants = fit_constants(cases, constants)
+    report_held_out(cases, constants)
+    write(cases, constants, FITS[family])
 
 
 if __name__ == "__main__":
-    every, constants = load_cases(), cost.CONSTANTS
-    for _ in range(2):  # the weights depend on the fit
-        for each in every:
-            each.weigh(constants)
-        constants = fit_constants(every, constants)
-    report_held_out(every, constants)
-    write(every, constants)
+    main(*sys.argv[1:])

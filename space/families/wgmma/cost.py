@@ -1,12 +1,6 @@
-"""An estimate of `wgmma` kernels' times, for thousands of them at once.
+"""An estimate of `wgmma` kernels' times, for thousands of them at once."""
 
-The core is analytic. What it leaves out is fitted: each of a few traits moves the time by one
-factor where memory is the limit, and by another where the multiprocessors are.
-"""
-
-import json
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +9,7 @@ from numpy.typing import NDArray
 from tiletune.space.cost import memory_us
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.families.wgmma.config import COST_TRAITS, LINE_BYTES, WgmmaConfig
+from tiletune.space.fitted import Estimate, Fit
 from tiletune.space.problem import Problem
 from tiletune.space.target import KIB, REGISTERS_PER_SM, TARGETS, Hardware
 from tiletune.space.workload import size_counts
@@ -50,10 +45,7 @@ class Constants(NamedTuple):
     launch_us: float
 
 
-FITTED_FILE = Path(__file__).with_name("fitted.json")  # benchmarks/fit_cost.py writes it
-_FITTED = json.loads(FITTED_FILE.read_text())
-CONSTANTS = Constants(**_FITTED["constants"])
-CORRECTIONS: dict[str, dict[str, list[float]]] = _FITTED["corrections"]
+FIT = Fit(__file__, Constants)
 
 # Clusters lie within one GPC of 16 or 18 multiprocessors, so larger ones leave some unused.
 _USABLE_SHARE = np.array([0, 132, 132, 117, 120, 102, 102, 102, 102]) / 132
@@ -73,20 +65,9 @@ class Kernels:
         return self._columns[name]
 
 
-class Estimate(NamedTuple):
-    """The analytic time, the share of it that is memory's, and the traits that correct it."""
-
-    time_us: Floats
-    streaming: Floats
-    traits: Mapping[str, Floats]
-
-
 def predict_us(kernels: Kernels, problem: Problem, hardware: Hardware) -> Floats:
-    found, factors = estimate(kernels, problem, hardware, CONSTANTS), CORRECTIONS[problem.kind]
-    weights = np.array([factors[name] for name in found.traits]).T
-    streaming, busy = weights @ np.array(list(found.traits.values()), float)
-    correction = found.streaming * streaming + (1 - found.streaming) * busy
-    return np.asarray(found.time_us * np.exp(correction))
+    found = estimate(kernels, problem, hardware, FIT.constants)
+    return np.asarray(found.time_us * np.exp(FIT.correction(problem.kind, found)))
 
 
 def estimate(c: Kernels, problem: Problem, hardware: Hardware, fit: Constants) -> Estimate:
