@@ -13,7 +13,7 @@ from tiletune.runner.launch import Kernel, LaunchError
 from tiletune.runner.operands import Operands
 from tiletune.runner.result import Comparison, Result, Standing, Status
 from tiletune.runner.support import POISON, Support
-from tiletune.runner.timing import Batch, Timer, drifts
+from tiletune.runner.timing import Batch, Timer, anchored_result, drifts
 from tiletune.runner.tolerance import rounding_error, tolerance
 from tiletune.runner.verify import Launch, Verifier
 from tiletune.space.problem import Problem
@@ -46,6 +46,7 @@ class Bench:
             self.verifier = Verifier(self.operands, gpu.support, self._memory)
             self.timer = Timer(self.operands, gpu.support, self._memory)
             self.baselines = self._working_baselines()
+            gpu.stream.synchronize()  # or the reference could run on into another run's turn
         except CudaError:
             self.close()
             raise
@@ -93,8 +94,7 @@ class Bench:
             self._anchor = standing.anchor, self.timer.short_batch(anchored)
         best_ratio = standing.best_us / standing.anchor_us
         samples, ratio = self.timer.screen_beside(launch, self._anchor[1], best_ratio)
-        timed = self._timed(result, samples)
-        return replace(timed, drift=timed.time_us / (ratio * standing.anchor_us))
+        return anchored_result(self._timed(result, samples), ratio * standing.anchor_us)
 
     def compare(self, kernels: Sequence[Kernel]) -> Comparison:
         """Time kernels and the fastest baseline in turns, then verify the kernels once more."""

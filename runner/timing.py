@@ -4,10 +4,12 @@ import math
 import operator
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tiletune.runner.clocks import met_other_load
 from tiletune.runner.driver import Graph, Memory, Stopwatch
 from tiletune.runner.operands import Operands
+from tiletune.runner.result import Result
 from tiletune.runner.support import Support, Sweep
 from tiletune.runner.verify import Launch
 from tiletune.space.workload import traffic_bytes
@@ -16,6 +18,7 @@ SCREEN_SAMPLES = 3
 SCREEN_GRAPH_US = 400.0
 LONG_GRAPH_US = 1500.0  # such a graph is replayed again only if it may win
 HOPELESS, HOPELESS_IF_LONG = 1.1, 1.04  # times the best so far
+MOST_DRIFT = 1.6  # the power cap has been seen to slow an anchor 1.42-fold
 FINAL_ROUNDS = 15
 FINAL_GRAPH_US = 2000.0  # long enough that the gap between two graphs is about 0.15% of it
 MOST_LAUNCHES = 2048
@@ -27,6 +30,15 @@ class Batch:
 
     graph: Graph
     launches: int
+
+
+def anchored_result(timed: Result, score_us: float) -> Result:
+    """With the score that the anchor implies, unless something other than the clock slowed that.
+
+    Another program's time slice in the anchor's sample would make any kernel look the fastest.
+    """
+    drift = timed.time_us / score_us
+    return timed if met_other_load(timed) or drift > MOST_DRIFT else replace(timed, drift=drift)
 
 
 def drifts(samples: Sequence[Sequence[float]]) -> list[float]:

@@ -6,7 +6,7 @@ from tiletune.studies.records import History, TrialRecord
 
 FINALISTS, HOT_FINALISTS = 6, 12  # half are the fastest, and half from other niches
 HOT_INTENSITY = 100  # FLOPs a byte, from which on a final runs at the power cap
-OUTPACED = 1.08  # times the best score; no final has made up so much
+OUTPACED = 1.08  # times the second best score, since one may be a fluke; no final made up so much
 
 
 def finalists(history: History) -> list[TrialRecord]:
@@ -20,8 +20,9 @@ def finalists(history: History) -> list[TrialRecord]:
     best_launches = {trial.kernel.kernel: trial for trial in reversed(ranked)}
     chosen: list[TrialRecord] = []
     niches = set()
-    for trial in sorted(best_launches.values(), key=lambda trial: trial.result.score_us):
-        if trial.result.score_us > OUTPACED * ranked[0].result.score_us:
+    kernels = sorted(best_launches.values(), key=lambda trial: trial.result.score_us)
+    for trial in kernels:
+        if trial.result.score_us > OUTPACED * kernels[:2][-1].result.score_us:
             break
         if (config := trial.kernel.known_config) is None:
             continue

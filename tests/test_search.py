@@ -4,6 +4,7 @@ import statistics
 import threading
 import time
 from collections import Counter
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -12,7 +13,7 @@ from synthetic import NARROWED, TARGET, SyntheticEvaluator, run_synthetic
 from tiletune import Problem, TiletuneError
 from tiletune.codegen.artifact import Artifact
 from tiletune.runner.result import Result, Status
-from tiletune.runner.timing import drifts
+from tiletune.runner.timing import anchored_result, drifts
 from tiletune.space.families import FAMILIES, legal_spaces
 from tiletune.space.rules import broken_rules
 from tiletune.space.target import TARGETS
@@ -232,6 +233,26 @@ def test_a_moving_clock_does_not_pick_the_winner():
         statistics.median(s) / d for s, d in zip((fast, slow), drifts([fast, slow]), strict=True)
     ]
     assert scores[1] / scores[0] == pytest.approx(1.02)
+
+
+@pytest.mark.parametrize(
+    ("throttle", "implied_us", "score_us"),
+    [("power_cap", 80, 80), ("power_cap,other_load", 80, 100), ("", 25, 100)],
+)
+def test_a_disturbed_anchor_flatters_no_kernel(throttle, implied_us, score_us):
+    timed = Result(Status.OK, samples_us=(100.0,), throttle=throttle)
+    assert anchored_result(timed, implied_us).score_us == pytest.approx(score_us)
+
+
+def test_one_fluke_does_not_keep_the_fastest_kernel_out_of_the_final(tmp_path):
+    class Fluke(Exact):
+        def evaluate(self, problem, config, standing):
+            built, result = super().evaluate(problem, config, standing)
+            return built, replace(result, drift=4.0) if len(self.evaluated) == 1 else result
+
+    evaluator = run_synthetic(tmp_path, [EXPERTS], 20, Fluke())
+    times_us = [Fluke.true_us(config) for _, config in evaluator.evaluated]
+    assert table(tmp_path, "best")["time_us"][0] <= 1.002 * min(times_us) < times_us[0]
 
 
 def test_each_problem_stays_on_one_gpu_and_all_gpus_work(tmp_path):
