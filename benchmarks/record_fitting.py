@@ -2,8 +2,7 @@
 
 python benchmarks/record_fitting.py wgmma|cutlass2x FILE.json.xz
 
-Their n and k are in neither the suites nor the recordings on which the search is judged. Most
-kernels are drawn uniformly, since a model never learns of a kind that it keeps out of its own data.
+Their n and k are in neither the suites nor the recordings on which the search is judged.
 """
 
 import itertools
