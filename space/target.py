@@ -9,6 +9,7 @@ from tiletune.space.workload import traffic_bytes
 
 KIB = 1024
 REGISTERS_PER_SM = 65536
+GRID_LIMIT = 65535  # blocks along a grid's y and z
 
 
 @dataclass(frozen=True)

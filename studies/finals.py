@@ -21,8 +21,9 @@ def finalists(history: History) -> list[TrialRecord]:
     chosen: list[TrialRecord] = []
     niches = set()
     kernels = sorted(best_launches.values(), key=lambda trial: trial.result.score_us)
+    second_us = max((trial.result.score_us for trial in kernels[:2]), default=0.0)
     for trial in kernels:
-        if trial.result.score_us > OUTPACED * kernels[:2][-1].result.score_us:
+        if trial.result.score_us > OUTPACED * second_us:
             break
         if (config := trial.kernel.known_config) is None:
             continue

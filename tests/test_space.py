@@ -94,7 +94,8 @@ def test_the_cost_model_fits_tiles_to_the_problem(target):
         spaces = legal_spaces(Problem.gemm(m, 8192, 4096), target)
         return rank(spaces, target.typical)[0].config.output_tile
 
-    assert favourite(8)[0] <= 64  # wgmma loads no row beyond the edge, and such tiles often win
+    # wgmma loads no row beyond the edge, and its taller tiles often win.
+    assert favourite(8)[0] <= (64 if target is SM90 else 32)
     assert math.prod(favourite(8192)) >= 128 * 128
 
 

@@ -78,8 +78,8 @@ class Wgmma(Family[WgmmaConfig]):
     ) -> dict[str, Value]:
         """Weights that hardly more than one row of tiles reads should leave the L2 first."""
         rows, span = problem.m / (problem.groups or 1), config.output_tile[0]
-        most = {"gemm": min(256, 2 * span), "grouped": span / 2}.get(problem.kind)
-        return {"l2_hint": int(most is not None and rows <= max(128, most))}
+        most = min(256, 2 * span) if problem.kind == "gemm" else span / 2
+        return {"l2_hint": int(problem.kind != "trmm" and rows <= max(128, most))}
 
     def launch_effect(self, config: WgmmaConfig, problem: Problem, hardware: Hardware) -> Hashable:
         """A band is no higher than the matrix, and a single wave has nothing to persist for."""

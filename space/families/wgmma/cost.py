@@ -182,14 +182,14 @@ def _step_clocks(
     if c.first.promotes or problem.dtype == "f64":
         arithmetic = arithmetic / np.where(issuers < 2, fit.lone_share, 1)
     rereads = {"f32": 3, "f64": 4}.get(problem.dtype, 1) * m / 64
-    latency = fit.latency + fit.cluster_latency * (c.cluster_m * c.cluster_n > 1)
-    latency += (loaded_m + loaded_n) * row_bytes / fit.inbound_rate
+    inbound = (loaded_m + loaded_n) * row_bytes / fit.inbound_rate
+    latency = fit.latency + fit.cluster_latency * (c.cluster_m * c.cluster_n > 1) + inbound
     limits = (
         arithmetic,
         m / 64 * row_bytes / 32 * fit.instruction_clocks / issuers,
         (m + rereads * n) * row_bytes / fit.smem_rate,
         fetched * askers / fit.l2_rate,
-        (loaded_m + loaded_n) * row_bytes / fit.inbound_rate,
+        inbound,
         latency / (c.stage_count - 1) / together,
     )
     fixed = fit.step_clocks + fit.fragment_clocks * (size > 2)

@@ -1,12 +1,12 @@
 """What a kernel and its launch need of the problem."""
 
+from tiletune.space.cost import ceil_div
 from tiletune.space.families.cutlass2x.config import DP4A
 from tiletune.space.families.cutlass2x.config import Cutlass2xConfig as Config
 from tiletune.space.problem import Problem
 from tiletune.space.rules import problem_rule
+from tiletune.space.target import GRID_LIMIT
 from tiletune.space.workload import alignments
-
-GRID_LIMIT = 65535  # blocks along a grid's y and z
 
 
 @problem_rule
@@ -56,7 +56,7 @@ def grid_is_launchable(config: Config, problem: Problem) -> str | None:
     if config.problem == "grouped" or config.stream_k:
         return None
     columns = problem.m if config.transposed else problem.n
-    blocks = max(-(-columns // (config.tile_n * config.swizzle)), problem.batch)
+    blocks = max(ceil_div(columns, config.tile_n * config.swizzle), problem.batch)
     if blocks > GRID_LIMIT:
         return f"needs {blocks:,} blocks along one side of the grid; the limit is {GRID_LIMIT:,}"
     return None

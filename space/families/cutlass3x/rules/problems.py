@@ -6,10 +6,10 @@ from tiletune.space.families.cutlass3x.config import RASTER_ORDERS
 from tiletune.space.families.cutlass3x.config import Cutlass3xConfig as Config
 from tiletune.space.problem import Problem
 from tiletune.space.rules import problem_rule
+from tiletune.space.target import GRID_LIMIT
 from tiletune.space.workload import alignments
 
 SWIZZLES = (1, 2, 4, 8)
-LONGEST_GRID_SIDE = 65535
 
 
 @problem_rule
@@ -43,10 +43,8 @@ def grid_can_launch(config: Config, problem: Problem) -> str | None:
     if persistent or problem.kind != "gemm":
         return None
     across = ceil_div(problem.m if config.transposed else problem.n, config.tile_n)
-    if (most := max(across, problem.batch)) > LONGEST_GRID_SIDE:
-        return (
-            f"the grid would have {most:,} blocks along y or z; the limit is {LONGEST_GRID_SIDE:,}"
-        )
+    if (most := max(across, problem.batch)) > GRID_LIMIT:
+        return f"the grid would have {most:,} blocks along y or z; the limit is {GRID_LIMIT:,}"
     return None
 
 
