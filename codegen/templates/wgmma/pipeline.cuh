@@ -83,4 +83,11 @@ DEVICE void produce(const Params &params) {
       }
     }
   }
+  // A signal to a block that has left is a fault, so this one stays until its neighbours' last
+  // releases are here. A relaxed cluster barrier would not do: it can overtake them.
+  if (kSharers > 1) {
+    __syncwarp();
+#pragma unroll 1
+    for (int stage = 0; stage < kStages; ++stage, ring.advance()) ring.wait_empty();
+  }
 }
