@@ -1,6 +1,7 @@
 """Compiling device code with NVRTC, in this process or in a pool of helpers."""
 
 import base64
+import ctypes
 import json
 import os
 import subprocess
@@ -13,6 +14,8 @@ from cuda.bindings import nvrtc
 from tiletune.codegen.nvcc import NICENESS, Compiled
 from tiletune.codegen.processes import ProcessGroup
 from tiletune.errors import TiletuneError
+
+_MALLOC_THRESHOLDS = (-1, -3)  # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 
 
 def flags(capability: int) -> list[str]:
@@ -32,6 +35,8 @@ def version() -> str:
 
 
 def compile_cubin(source: str, options: list[str]) -> Compiled:
+    if version() != "12.8":  # later ones would start the driver, and queue for its own cache
+        options = [*options, "--no-cache"]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
@@ -82,6 +87,8 @@ def _stop(helper: "subprocess.Popen[bytes]") -> int:
 
 def _serve() -> None:
     os.nice(NICENESS)
+    for threshold in _MALLOC_THRESHOLDS:  # or each build faults its heap in anew
+        ctypes.CDLL(None).mallopt(threshold, 32 << 20)
     for line in sys.stdin:
         compiled = compile_cubin(*json.loads(line))
         cubin = compiled.binary and base64.b64encode(compiled.binary).decode()
