@@ -119,7 +119,12 @@ struct Reference {
   double *d;
   double alpha, beta;
   i64 m, n, k;
-  int type, output_type, scale_step;
+  int type, output_type, scale_step, blocks;
+};
+
+// One expert's tiles would leave most of the GPU idle.
+struct References {
+  Reference each[16];
 };
 
 constexpr int kTile = 64, kDepth = 16;
@@ -145,6 +150,7 @@ __device__ void stage(double (&tile)[kDepth][kTile + 1], const Factor &f, int ty
 template <bool Compensated>
 __device__ void product(const Reference &r) {
   __shared__ double left[kDepth][kTile + 1], right[kDepth][kTile + 1];
+  if (blockIdx.x >= r.blocks) return;
   i64 across = (r.n + kTile - 1) / kTile, down = (r.m + kTile - 1) / kTile;
   i64 n0 = blockIdx.x % across * kTile, m0 = blockIdx.x / across % down * kTile;
   i64 batch = blockIdx.x / across / down;
@@ -188,8 +194,13 @@ __device__ void product(const Reference &r) {
   }
 }
 
-extern "C" __global__ void reference(Reference r) { product<false>(r); }
-extern "C" __global__ void reference_compensated(Reference r) { product<true>(r); }
+extern "C" __global__ void reference(const __grid_constant__ References all) {
+  product<false>(all.each[blockIdx.y]);
+}
+
+extern "C" __global__ void reference_compensated(const __grid_constant__ References all) {
+  product<true>(all.each[blockIdx.y]);
+}
 
 // ---------------------------------------------------------------------------------------------
 

@@ -14,7 +14,7 @@ from tiletune.runner.driver import Stream, call
 POISON = 0xFF
 TYPE_CODES = {"f16": 0, "bf16": 1, "f32": 2, "f64": 3, "s32": 4, "s8": 5, "e4m3": 6, "e5m2": 7}
 PART_CODES = {None: 0, "lower": 1, "upper": 2}
-REFERENCE_TILE = 64
+REFERENCE_TILE, REFERENCES_AT_ONCE = 64, 16
 THREADS = 256
 
 
@@ -46,8 +46,12 @@ class Reference(ctypes.Structure):
         *_members(c_void_p, "c bias d"),
         *_members(c_double, "alpha beta"),
         *_members(c_int64, "m n k"),
-        *_members(c_int32, "type output_type scale_step"),
+        *_members(c_int32, "type output_type scale_step blocks"),
     )
+
+
+class References(ctypes.Structure):
+    _fields_ = (("each", Reference * REFERENCES_AT_ONCE),)
 
 
 class Tally(ctypes.Structure):

@@ -13,9 +13,11 @@ from tiletune.runner.support import (
     PART_CODES,
     POISON,
     REFERENCE_TILE,
+    REFERENCES_AT_ONCE,
     Compare,
     Factor,
     Reference,
+    References,
     Support,
     Tally,
 )
@@ -35,12 +37,10 @@ class Verifier:
         self._length = self._output.length * self._output.parts
         self._tally = memory.allocate(ctypes.sizeof(Tally))
         self.references: list[int] = []
-        for turn, routing in enumerate(operands.placement.routings):
+        for turn in range(len(operands.placement.routings)):
             self.references.append(memory.allocate(8 * self._length))
             support.stream.set_bytes(self.references[-1], POISON, 8 * self._length)
-            for placed in routing:
-                if placed.m:
-                    self._compute(placed, turn)
+            self._compute([self._reference(placed, turn) for placed in operands.placed(turn)])
 
     def check(self, launch: Launch, tolerance: Tolerance) -> Result:
         """Run on every routing, from a graph, into a poisoned output."""
@@ -90,7 +90,14 @@ class Verifier:
         row, column = divmod(index - wholes[group].d, wholes[group].n)
         return f"row {row}, column {column}" + (f" of group {group}" if len(wholes) > 1 else "")
 
-    def _compute(self, placed: Placed, turn: int) -> None:
+    def _compute(self, jobs: list[Reference]) -> None:
+        compensated = DTYPES[self._operands.problem.dtype].real == "f64"
+        name = "reference_compensated" if compensated else "reference"
+        for first in range(0, len(jobs), REFERENCES_AT_ONCE):
+            some = tuple(jobs[first : first + REFERENCES_AT_ONCE])
+            self._support.run(name, References(some), max(job.blocks for job in some), len(some))
+
+    def _reference(self, placed: Placed, turn: int) -> Reference:
         operands, problem = self._operands, self._operands.problem
         p = operands.product(placed, turn)
         left_layout, right_layout = problem.factor_layouts
@@ -106,12 +113,10 @@ class Verifier:
         (right if problem.side == "right" else left).conjugate = problem.conj
         n, k = p.n * parts, p.k * parts
         bias, left.scales, right.scales = operands.vectors(placed, turn)
-        job = Reference(
+        return Reference(
             *(left, right, p.c, bias),
             *(self.references[turn] + 8 * parts * placed.d, problem.alpha, problem.beta),
             *(p.m, n, k, *(operands.buffers[name].type_code for name in "ad")),
             problem.scales == "row",
+            problem.batch * -(-p.m // REFERENCE_TILE) * -(-n // REFERENCE_TILE),
         )
-        blocks = problem.batch * -(-p.m // REFERENCE_TILE) * -(-n // REFERENCE_TILE)
-        name = "reference_compensated" if DTYPES[problem.dtype].real == "f64" else "reference"
-        self._support.run(name, job, blocks)
