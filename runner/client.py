@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import asdict
 from typing import Any, Self
 
 from tiletune.codegen.artifact import Artifact
@@ -134,4 +133,4 @@ class Worker:
 
 def _encode(kernel: Launchable) -> list[Any]:
     artifact, options = kernel
-    return [asdict(artifact), list(options)]
+    return [vars(artifact), list(options)]

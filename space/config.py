@@ -51,7 +51,7 @@ class Config:
         """A copy with other values."""
         if changes.keys() <= set(self.names("launch")):  # what is cached of the kernel still holds
             copied = object.__new__(type(self))
-            vars(copied).update(vars(self), **changes)
+            vars(copied).update(vars(self), **changes, kernel_name=self.kernel_name)
             vars(copied).pop("key", None)
             return copied
         values: dict[str, Any] = {**self.values(), **changes}

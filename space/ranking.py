@@ -25,7 +25,7 @@ class PredictsInBulk(Protocol):
     ) -> list[float]: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Candidate:
     """A configuration, with the cost model's estimate."""
 

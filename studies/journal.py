@@ -8,7 +8,6 @@ import json
 import os
 import threading
 from contextlib import suppress
-from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -76,7 +75,7 @@ class Journal:
             value=trial.value,
             params=trial.params,
             distributions=trial.distributions,
-            user_attrs={"record": asdict(trial.record)},
+            user_attrs={"record": trial.record},
         )
 
     def close(self) -> None:
@@ -105,7 +104,7 @@ class Journal:
 
     def _write(self, operation: int, **fields: Any) -> None:
         entry = {"op_code": operation, "worker_id": "tiletune", **fields}
-        data = left = json.dumps(entry, separators=(",", ":")).encode() + b"\n"
+        data = left = json.dumps(entry, separators=(",", ":"), default=vars).encode() + b"\n"
         try:
             if self._failure:
                 raise self._failure

@@ -11,7 +11,7 @@ from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
 from tiletune.space.ranking import Candidate, candidates, rank
 from tiletune.space.target import Hardware
-from tiletune.studies.experience import Experience
+from tiletune.studies.experience import Experience, Lesson
 from tiletune.studies.sampler import Allowance, RowSampler
 from tiletune.studies.surrogate import Surrogate
 
@@ -19,7 +19,7 @@ from tiletune.studies.surrogate import Surrogate
 # minute however few its kernels, so it gets a second only if the trials fill its files.
 CHEAP_ROUNDS, COSTLY_ROUNDS, LONG_COSTLY_ROUNDS = (0.2, 0.4, 0.6, 0.8), (0.6,), (0.3, 0.6)
 LONG_TRIALS = 400
-LATER_BATCHES = 4  # of rows that need no build
+LATER_SHARE = 0.1  # of the trials, in each later batch of rows that need no build
 POOL = 600  # the best-ranked kernels, among which the surrogate chooses
 BORROWED = 5  # of each similar problem's fastest rows, whatever the model thinks of them
 RELAUNCHED = 4  # the fastest kernels, whose other launches may be chosen
@@ -59,7 +59,7 @@ class ModelSampler(RowSampler):
         end = next((end for end in self._round_ends if end > done), None)
         if end is not None and (batch := self._choose(end - done, allowance, may_build=True)):
             return batch
-        count = math.ceil(max(1, self._trials - self._round_ends[-1]) / LATER_BATCHES)
+        count = math.ceil(self._trials * LATER_SHARE)
         return self._choose(count, allowance, may_build=False) or self._choose(
             count, allowance, may_build=True
         )
@@ -68,7 +68,7 @@ class ModelSampler(RowSampler):
         """The models of two families need not agree, so an untried family gets a share."""
         rng = random.Random(f"{self._seed}/{len(self.scores_us)}")
         streams = [
-            family.hopeful(self.scores_us, allowance.built, may_build, rng)
+            family.hopeful(self.scores_us, allowance.built, may_build, count, rng)
             for family in self._families.values()
         ]
         cheapness = [family.space.family.build_s**-0.5 for family in self._families.values()]
@@ -106,6 +106,7 @@ class _FamilySearch:
         self._surrogate = Surrogate(space)
         self._lesson = experience.begin(space)
         self._offered: dict[Config, Candidate] = {}
+        self._borrowed: dict[Config, Candidate] = {}
         self._unlearned: list[tuple[Config, float]] = []  # an earlier run's, to estimate together
         self._launches: dict[str, dict[Hashable, Candidate]] = {}
 
@@ -121,18 +122,17 @@ class _FamilySearch:
         tried: dict[Config, float | None],
         built: set[str],
         may_build: bool,
+        count: int,
         rng: random.Random,
     ) -> Iterator[tuple[float, Candidate]]:
-        """Untried rows, the most promising first."""
+        """Untried rows for a batch of `count`, the most promising first."""
         configs = [config for config, _ in self._unlearned]
         estimated = candidates(self.space, configs, self._hardware)
         self._lesson.trials += zip(estimated, (us for _, us in self._unlearned), strict=True)
         self._unlearned.clear()
 
         near = self._experience.near(self.space, self._lesson)
-        fastest = (c.config for lesson in near for c, _ in lesson.digest()[:BORROWED])
-        borrowed = candidates(self.space, list(filter(self.space.holds, fastest)), self._hardware)
-        kernels = {c.config.kernel_name: c for c in (*self._pool, *reversed(borrowed))}
+        kernels = {c.config.kernel_name: c for c in (*self._pool, *reversed(self._borrow(near)))}
         options = [
             candidate
             for name, candidate in kernels.items()
@@ -143,9 +143,17 @@ class _FamilySearch:
         best_us = min(filter(None, tried.values()), default=None)
         price = BUILD_PRICE * self.space.family.build_s
         prices = [price * (c.config.kernel_name not in built) for c in options]
-        for choice in self._surrogate.choose([self._lesson, *near], options, prices, best_us, rng):
+        lessons = [self._lesson, *near]
+        for choice in self._surrogate.choose(lessons, options, prices, best_us, count, rng):
             self._offered[choice[1].config] = choice[1]
             yield choice
+
+    def _borrow(self, near: Sequence[Lesson]) -> list[Candidate]:
+        """Other problems' fastest rows, as far as they are legal here."""
+        fastest = [c.config for lesson in near for c, _ in lesson.digest()[:BORROWED]]
+        new = [row for row in fastest if row not in self._borrowed and self.space.holds(row)]
+        self._borrowed.update(zip(new, candidates(self.space, new, self._hardware), strict=True))
+        return [self._borrowed[row] for row in fastest if row in self._borrowed]
 
     def _other_launches(self) -> list[Candidate]:
         """Of the fastest kernels that still have some."""

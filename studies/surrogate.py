@@ -7,19 +7,19 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial.distance import cdist
 from scipy.special import ndtr
 from sklearn import config_context
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Kernel
 
+from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
 from tiletune.space.ranking import Candidate
 from tiletune.studies.experience import Lesson, position
 
 Floats = NDArray[np.float64]
 
-SHORTLIST = 160  # candidates whose covariances are worked out
+SHORTLIST = 160  # the most candidates whose covariances are worked out
 IGNORED, EXACT = math.inf, 0.1  # length scales
 
 
@@ -50,6 +50,7 @@ class Surrogate:
         launch = space.family.config_type.names("launch")
         self._is_launch = [name in launch for name in self._numbers] + [False] * len(self._names)
         self._kernel = self._covariance()
+        self._described: dict[Candidate, Floats] = {}
 
     def choose(
         self,
@@ -57,12 +58,13 @@ class Surrogate:
         options: Sequence[Candidate],
         prices: Sequence[float],
         best_us: float | None,
+        count: int,
         rng: random.Random,
     ) -> Iterator[tuple[float, Candidate]]:
         """Options in order, each with the gain over `best_us` to expect, if it pays its price.
 
         The first lesson is the problem's own. Each choice is taken as tried, which leaves less
-        to hope for in its like, so that a batch is not one bet.
+        to hope for in its like, so that a batch of `count` is not one bet.
         """
         own = lessons[0]
         process, level = self._fit(lessons)
@@ -73,7 +75,8 @@ class Surrogate:
             mean, deviation = process.predict(asked, return_std=True)
             mean += base
             best = math.log(best_us) if best_us else mean.min()
-            short = np.argsort(-_expected_gain(best - mean, deviation))[:SHORTLIST]
+            hopes = _expected_gain(best - mean, deviation)
+            short = np.argsort(-hopes)[: min(SHORTLIST, 32 + 8 * count)]
             covariance = process.predict(asked[short], return_cov=True)[1]
         mean, left = mean[short], np.ones(len(short), bool)
         for _ in short:
@@ -100,24 +103,28 @@ class Surrogate:
                 noises.append(NOISE**2 + (DOUBT * behind) ** 2)
         if not rows:
             return GaussianProcessRegressor(self._kernel), 0.0
-        process = GaussianProcessRegressor(
+        process = _Process(
             self._kernel, alpha=np.concatenate(noises), optimizer=None, copy_X_train=False
         )
         with config_context(assume_finite=True, skip_parameter_validation=True):
             return process.fit(np.concatenate(rows), np.concatenate(errors)), levels[0]
 
     def _features(self, candidates: Sequence[Candidate], lesson: Lesson, number: int) -> Floats:
+        if new := [candidate for candidate in candidates if candidate not in self._described]:
+            self._described.update(zip(new, self._describe([c.config for c in new]), strict=True))
+        features = np.empty((len(candidates), len(self._is_launch) + 7))
+        features[:, :-6] = [self._described[candidate] for candidate in candidates]
+        features[:, -6:] = (*position(lesson.problem), number > 0, number)
+        return features
+
+    def _describe(self, configs: Sequence[Config]) -> Floats:
         """A doubling of a number, a flipped flag and another name are each about one unit."""
-        configs = [candidate.config for candidate in candidates]
-        columns = [
-            np.log2(1 + np.nan_to_num(np.array([*map(operator.attrgetter(n), configs)], float)))
-            for n in self._numbers
-        ]
+        numbers = [[*map(operator.attrgetter(name), configs)] for name in self._numbers]
+        columns = list(np.log2(1 + np.nan_to_num(np.array(numbers, float))))
         columns += [np.array([getattr(c, n) == value for c in configs]) for n, value in self._names]
         niches = map(self._family.niche, configs)
         columns.append(np.array([self._niches.setdefault(n, len(self._niches)) for n in niches]))
-        where = (*position(lesson.problem), number > 0, number)
-        return np.column_stack([*columns, np.tile(where, (len(configs), 1))]).astype(float)
+        return np.column_stack(columns).astype(float)
 
     def _covariance(self) -> Kernel:
         """Its columns are the axes, the niche, and the problem's position, otherness and number."""
@@ -135,6 +142,13 @@ class Surrogate:
         return _Bells(tuple(((share * error) ** 2, 1 / np.array(spans)) for share, spans in parts))
 
 
+class _Process(GaussianProcessRegressor):  # type: ignore[misc]
+    """Its covariance is fixed, so the likelihood, which is half of a fit, has no use."""
+
+    def log_marginal_likelihood(self, *theta: Floats, **options: bool) -> float:
+        return math.nan
+
+
 class _Bells(Kernel):  # type: ignore[misc]
     """A sum of RBF kernels. scikit-learn's own sum spends most of a fit on inspecting its parts."""
 
@@ -147,9 +161,11 @@ class _Bells(Kernel):  # type: ignore[misc]
         y = x if y is None else y
         total = np.zeros((len(x), len(y)))
         for variance, scales in self.parts:
-            used = scales > 0
-            squares = cdist(x[:, used] * scales[used], y[:, used] * scales[used], "sqeuclidean")
-            total += variance * np.exp(-0.5 * np.minimum(squares, 60))
+            # A product gives -|a - b|^2 / 2 many times faster than the differences would.
+            a, b = _extended(x, scales, -1), _extended(y, scales, -2)
+            bell = (a @ b.T).astype(np.float32)
+            np.exp(np.maximum(bell, -30, out=bell), out=bell)
+            total += np.multiply(bell, variance, out=bell)
         return total
 
     def diag(self, x: Floats) -> Floats:
@@ -157,6 +173,15 @@ class _Bells(Kernel):  # type: ignore[misc]
 
     def is_stationary(self) -> bool:
         return True
+
+
+def _extended(points: Floats, scales: Floats, square_at: int) -> Floats:
+    """Scaled, and with two more columns: a one, and minus half of the squared length."""
+    used = np.flatnonzero(scales)
+    extended = np.ones((len(points), len(used) + 2))
+    extended[:, :-2] = scaled = points[:, used] * scales[used]
+    extended[:, square_at] = -0.5 * np.einsum("ij,ij->i", scaled, scaled)
+    return extended
 
 
 def _expected_gain(lead: Floats, deviation: Floats) -> Floats:

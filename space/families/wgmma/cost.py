@@ -1,6 +1,7 @@
 """An estimate of `wgmma` kernels' times, for thousands of them at once."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -56,10 +57,11 @@ class Kernels:
 
     def __init__(self, configs: Sequence[WgmmaConfig]) -> None:
         self.first = configs[0]
-        traits = np.frombuffer(b"".join([config.cost_traits for config in configs]))
-        self._columns = dict(zip(COST_TRAITS, traits.reshape(len(configs), -1).T, strict=True))
+        traits = np.frombuffer(b"".join(map(attrgetter("cost_traits"), configs)))
+        columns = traits.reshape(len(configs), -1).T.copy()
+        self._columns = dict(zip(COST_TRAITS, columns, strict=True))
         for name in ("raster", "l2_hint", "persistent"):
-            self._columns[name] = np.array([getattr(config, name) for config in configs], float)
+            self._columns[name] = np.fromiter(map(attrgetter(name), configs), float, len(configs))
 
     def __getattr__(self, name: str) -> Floats:
         return self._columns[name]
