@@ -49,14 +49,20 @@ def winners(problems: list[Problem], strategy: Strategy, out: Path) -> dict[Prob
     return dict(zip(problems, map(config_from_key, keys), strict=True))
 
 
+def is_steady(ratio: float) -> bool:
+    return max(ratio, 1 / ratio) <= 1 + STEADY
+
+
 def ratios(ours: dict[Problem, Config], theirs: dict[Problem, Config]) -> list[float]:
-    """Our time over theirs, in turns."""
+    """Our time over theirs, in turns. Pairs that are far apart are printed."""
     found = []
     kernels = open_kernels([each[problem] for problem in theirs for each in (ours, theirs)])
     for index, problem in enumerate(theirs):
         with bench_for(problem) as bench:
             first, second = bench.compare(kernels[2 * index : 2 * index + 2]).finalists
         found.append(first.score_us / second.score_us)
+        if not is_steady(found[-1]):
+            print(f"  {problem}: {ours[problem].label} / {theirs[problem].label} = {found[-1]:.3f}")
     return found
 
 
@@ -77,7 +83,7 @@ def main() -> None:
             slower = ratios(first, winners(checked, longer, options.out / f"{model}-long"))
             print(f"- {statistics.geometric_mean(slower) - 1:+.2%} against ten times the trials")
             other = winners(problems, Strategy(seed=1), options.out / f"{model}-seed1")
-            steady = sum(max(ratio, 1 / ratio) <= 1 + STEADY for ratio in ratios(first, other))
+            steady = sum(map(is_steady, ratios(first, other)))
             print(f"- another seed is within {STEADY:.0%} on {steady} of {len(problems)} problems")
 
 
