@@ -1,7 +1,8 @@
 """Which kernels of a space are worth building, by the cost model."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -51,19 +52,26 @@ def rank(spaces: Iterable[Space], hardware: Hardware, most: int | None = None) -
     for space in spaces:
         kernels: Sequence[Config] = space.kernels
         if most is not None and isinstance(space.family, PredictsInBulk):
-            kernels = [c.config for _, c in _best(space, kernels, hardware, most)]
+            times_us = predict(space.family, kernels, space.problem, hardware)
+            kernels = [kernels[index] for _, index in _best(space, kernels, times_us, most)]
         launched = [space.promising_launch(kernel, hardware) for kernel in kernels]
-        crowded += _best(space, launched, hardware, most)
+        times_us = predict(space.family, launched, space.problem, hardware)
+        for crowded_us, index in _best(space, launched, times_us, most):
+            crowded.append((crowded_us, Candidate(launched[index], times_us[index])))
     return [candidate for _, candidate in sorted(crowded, key=lambda pair: pair[0])]
 
 
 def _best(
-    space: Space, configs: Sequence[Config], hardware: Hardware, most: int | None
-) -> list[tuple[float, Candidate]]:
-    times_us = predict(space.family, configs, space.problem, hardware)
-    supplied: Counter[Hashable] = Counter()
-    crowded, crowding = [], CROWDING * space.family.model_error
-    for index in sorted(range(len(configs)), key=times_us.__getitem__)[: most and 6 * most]:
-        supplied[niche := space.family.niche(configs[index])] += 1
-        crowded.append((times_us[index] * (1 + crowding * supplied[niche]), index))
-    return [(us, Candidate(configs[i], times_us[i])) for us, i in sorted(crowded)[:most]]
+    space: Space, configs: Sequence[Config], times_us: Sequence[float], most: int | None
+) -> list[tuple[float, int]]:
+    """The crowded times of the `most` best, in order, each with its index."""
+    import numpy as np  # `tune check` starts without NumPy
+
+    times = np.array(times_us)
+    fastest = np.argsort(times, kind="stable")[: most and 6 * most]
+    counters: dict[Hashable, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+    niches = map(space.family.niche, map(configs.__getitem__, fastest.tolist()))
+    supplied = np.array([next(counters[niche]) for niche in niches])
+    crowded = times[fastest] * (1 + CROWDING * space.family.model_error * supplied)
+    best = np.lexsort((fastest, crowded))[:most]
+    return list(zip(crowded[best].tolist(), fastest[best].tolist(), strict=True))

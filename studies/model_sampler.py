@@ -106,9 +106,9 @@ class _FamilySearch:
         self._surrogate = Surrogate(space)
         self._lesson = experience.begin(space)
         self._offered: dict[Config, Candidate] = {}
-        self._borrowed: dict[Config, Candidate] = {}
+        self._estimates: dict[Config, Candidate] = {}  # of legal rows from outside the pool
         self._unlearned: list[tuple[Config, float]] = []  # an earlier run's, to estimate together
-        self._launches: dict[str, dict[Hashable, Candidate]] = {}
+        self._launches: dict[str, dict[Hashable, Config]] = {}
 
     def observe(self, config: Config, score_us: float | None) -> None:
         self.tried_kernels[config.kernel_name].add(self._effect(config))
@@ -151,28 +151,32 @@ class _FamilySearch:
     def _borrow(self, near: Sequence[Lesson]) -> list[Candidate]:
         """Other problems' fastest rows, as far as they are legal here."""
         fastest = [c.config for lesson in near for c, _ in lesson.digest()[:BORROWED]]
-        new = [row for row in fastest if row not in self._borrowed and self.space.holds(row)]
-        self._borrowed.update(zip(new, candidates(self.space, new, self._hardware), strict=True))
-        return [self._borrowed[row] for row in fastest if row in self._borrowed]
+        return self._estimated(
+            [row for row in fastest if row in self._estimates or self.space.holds(row)]
+        )
 
     def _other_launches(self) -> list[Candidate]:
         """Of the fastest kernels that still have some."""
         ordered = sorted(self._lesson.trials, key=lambda trial: trial[1])
         kernels = {candidate.config.kernel_name: candidate.config for candidate, _ in ordered}
-        left = (
-            [c for effect, c in self._launches_of(k).items() if effect not in self.tried_kernels[n]]
-            for n, k in kernels.items()
-        )
-        return [c for some in itertools.islice(filter(None, left), RELAUNCHED) for c in some]
+        left = filter(None, map(self._untried_launches, kernels.values()))
+        rows = [row for some in itertools.islice(left, RELAUNCHED) for row in some]
+        return self._estimated(rows)
 
-    def _launches_of(self, kernel: Config) -> dict[Hashable, Candidate]:
+    def _untried_launches(self, kernel: Config) -> list[Config]:
         """The plainest for each effect."""
-        if kernel.kernel_name not in self._launches:
+        name = kernel.kernel_name
+        if name not in self._launches:
             rows = self.space.launches(kernel) if self.space.holds(kernel) else []
-            distinct = {self._effect(row): row for row in reversed(rows)}
-            estimated = candidates(self.space, list(distinct.values()), self._hardware)
-            self._launches[kernel.kernel_name] = dict(zip(distinct, estimated, strict=True))
-        return self._launches[kernel.kernel_name]
+            self._launches[name] = {self._effect(row): row for row in reversed(rows)}
+        tried = self.tried_kernels[name]
+        return [row for effect, row in self._launches[name].items() if effect not in tried]
+
+    def _estimated(self, rows: Sequence[Config]) -> list[Candidate]:
+        """The model is asked once for all that are new."""
+        new = [row for row in rows if row not in self._estimates]
+        self._estimates.update(zip(new, candidates(self.space, new, self._hardware), strict=True))
+        return [self._estimates[row] for row in rows]
 
     def _effect(self, config: Config) -> Hashable:
         return self.space.family.launch_effect(config, self.space.problem, self._hardware)

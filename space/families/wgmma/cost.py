@@ -211,5 +211,7 @@ def _soft_max(terms: Sequence[Floats | float], sharpness: float) -> Floats:
 def _covers(problem: Problem, spans: Floats) -> Floats:
     """How many spans of rows an average launch needs."""
     rows, counts = np.array([(size[0], count) for size, count in size_counts(problem)]).T
-    distinct, index = np.unique(spans, return_inverse=True)
-    return np.asarray((np.ceil(rows / distinct[:, None]) @ counts)[index])
+    whole = spans.astype(int)
+    distinct, covers = np.flatnonzero(np.bincount(whole)), np.empty(whole.max() + 1)
+    covers[distinct] = np.ceil(rows / distinct[:, None]) @ counts
+    return np.asarray(covers[whole])
