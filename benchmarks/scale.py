@@ -16,8 +16,12 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from record import RECORDINGS
+
 from tiletune.serving.format import BEST_FILE, TRIALS_FILE, read_table
-from tiletune.studies.recordings import EXAMPLE, SUFFIX, load_histories, write_recording
+from tiletune.studies.recordings import SUFFIX, load_histories, write_recording
+
+VARIED = RECORDINGS / f"fitting/wgmma-varied{SUFFIX}"  # 42 problems, of up to 151 rows each
 
 
 def write_repeated(sources: list[Path], count: int, path: Path) -> None:
@@ -42,7 +46,7 @@ def measure(recording: Path, trials: int, out: Path) -> tuple[float, float, floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recordings", nargs="*", type=Path, default=[EXAMPLE])
+    parser.add_argument("recordings", nargs="*", type=Path, default=[VARIED])
     parser.add_argument("--trials", type=int, default=80)
     options = parser.parse_args()
 

@@ -108,7 +108,7 @@ def test_the_command_searches_and_leaves_the_study_alone(recorded, tune):
 
 def test_the_packaged_example_replays_and_reports(tune, tmp_path):
     assert "H100" in tune("replay", "example").stdout
-    assert len(table(tmp_path / "tune-out/example", "best")) == 9
+    assert len(table(tmp_path / "tune-out/example", "best")) == 5
     assert tune("report", "tune-out/example").returncode == 0
     found = search_recorded(load_histories(EXAMPLE), Strategy(16), tmp_path / "a", Progress())
-    assert min(each.shares[-1] for each in found) > 0.97
+    assert min(each.shares[-1] for each in found) > 0.98
