@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
@@ -33,6 +34,10 @@ class Lesson:
 
     problem: Problem
     trials: list[tuple[Candidate, float]] = field(default_factory=list)
+
+    @cached_property
+    def place(self) -> tuple[float, ...]:
+        return position(self.problem)
 
     def digest(self) -> list[tuple[Candidate, float]]:
         """At most `KEPT` trials, the fastest first."""
@@ -68,7 +73,7 @@ class Experience:
         with self._lock:
             lessons = list(self._lessons[_kind(space.family.name, space.problem)])
         others = [
-            (math.dist(here, position(lesson.problem)), index)
+            (math.dist(here, lesson.place), index)
             for index, lesson in enumerate(lessons)
             if lesson is not own and lesson.trials
         ]

@@ -15,7 +15,7 @@ from sklearn.gaussian_process.kernels import Kernel
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
 from tiletune.space.ranking import Candidate
-from tiletune.studies.experience import Lesson, position
+from tiletune.studies.experience import Lesson
 
 Floats = NDArray[np.float64]
 
@@ -114,7 +114,7 @@ class Surrogate:
             self._described.update(zip(new, self._describe([c.config for c in new]), strict=True))
         features = np.empty((len(candidates), len(self._is_launch) + 7))
         features[:, :-6] = [self._described[candidate] for candidate in candidates]
-        features[:, -6:] = (*position(lesson.problem), number > 0, number)
+        features[:, -6:] = (*lesson.place, number > 0, number)
         return features
 
     def _describe(self, configs: Sequence[Config]) -> Floats:
