@@ -20,14 +20,6 @@ NEIGHBOURS = 3
 FARTHEST = 2.5  # beyond this distance, another problem says next to nothing
 
 
-def position(problem: Problem) -> tuple[float, ...]:
-    """Problems one unit apart share about half of the model's errors."""
-    groups = (problem.groups or 1) * problem.batch
-    rows = max(8, problem.m / (problem.groups or 1))  # fewer fill no instruction
-    spans = ((rows, 1.2), (problem.n, 2.0), (problem.k, 3.0), (groups, 4.0))
-    return tuple(math.log2(extent) / span for extent, span in spans)
-
-
 @dataclass
 class Lesson:
     """One family's working trials on one problem: each candidate and its score."""
@@ -37,7 +29,12 @@ class Lesson:
 
     @cached_property
     def place(self) -> tuple[float, ...]:
-        return position(self.problem)
+        """Problems one unit apart share about half of the model's errors."""
+        problem = self.problem
+        groups = (problem.groups or 1) * problem.batch
+        rows = max(8, problem.m / (problem.groups or 1))  # fewer fill no instruction
+        spans = ((rows, 1.2), (problem.n, 2.0), (problem.k, 3.0), (groups, 4.0))
+        return tuple(math.log2(extent) / span for extent, span in spans)
 
     def digest(self) -> list[tuple[Candidate, float]]:
         """At most `KEPT` trials, the fastest first."""
@@ -69,11 +66,10 @@ class Experience:
 
     def near(self, space: Space, own: Lesson) -> list[Lesson]:
         """The lessons of the most similar problems, the nearest first."""
-        here = position(space.problem)
         with self._lock:
             lessons = list(self._lessons[_kind(space.family.name, space.problem)])
         others = [
-            (math.dist(here, lesson.place), index)
+            (math.dist(own.place, lesson.place), index)
             for index, lesson in enumerate(lessons)
             if lesson is not own and lesson.trials
         ]
