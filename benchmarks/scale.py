@@ -16,12 +16,12 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from record import RECORDINGS
+from fit_cost import FITTING
 
 from tiletune.serving.format import BEST_FILE, TRIALS_FILE, read_table
 from tiletune.studies.recordings import SUFFIX, load_histories, write_recording
 
-VARIED = RECORDINGS / f"fitting/wgmma-varied{SUFFIX}"  # 42 problems, of up to 151 rows each
+VARIED = FITTING / f"wgmma-varied{SUFFIX}"  # 42 problems, of up to 151 rows each
 
 
 def write_repeated(sources: list[Path], count: int, path: Path) -> None:
