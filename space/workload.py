@@ -53,6 +53,13 @@ def size_counts(problem: Problem) -> tuple[tuple[Size, float], ...]:
 
 
 @lru_cache(maxsize=256)
+def row_range(problem: Problem) -> tuple[int, int]:
+    """The fewest and the most rows of a non-empty product."""
+    rows = [m for (m, _, _), _ in size_counts(problem)]
+    return min(rows), max(rows)
+
+
+@lru_cache(maxsize=256)
 def traffic_bytes(problem: Problem) -> float:
     """Bytes that an average launch must move: each input read once, the output written once."""
     dtype, total = DTYPES[problem.dtype], 0.0

@@ -5,8 +5,12 @@ import random
 
 from tiletune import Problem
 from tiletune.space.enumeration import enumerate_space
+from tiletune.space.families import FAMILIES
 
 TYPES = ("f16", "bf16", "tf32", "f32", "f64")
+SHORT_TILES = Problem.experts(
+    9000, 2568, 56, 70
+)  # one step each, so the producer is furthest ahead
 
 
 def awkward_problems():
@@ -76,3 +80,12 @@ def sample_configs(family, problem, target, count):
     rng = random.Random(str(problem))
     kernels = rng.sample(space.kernels, min(count, len(space.kernels)))
     return [rng.choice(space.launches(kernel)) for kernel in kernels]
+
+
+def claiming_configs(problem, target):
+    """A grouped `wgmma` kernel for each way in which a claimed tile reaches its consumers."""
+    kernels = enumerate_space(FAMILIES["wgmma"], problem, target).kernels
+    shuffled = random.Random(str(problem)).sample(kernels, len(kernels))
+    ways = {(c.sharers, c.consumers, c.pingpong): c for c in shuffled}
+    deepest = {("deepest", c.pingpong): c for c in sorted(kernels, key=lambda c: c.stage_count)}
+    return [c.changed({"persistent": 2, "l2_hint": 2}) for c in (ways | deepest).values()]

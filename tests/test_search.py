@@ -167,6 +167,20 @@ def test_launches_that_do_the_same_get_one_trial(tmp_path):
     assert set(tried.values()) == {1}
 
 
+@pytest.mark.parametrize(
+    ("rows", "same_as"), [((8, 0, 64), 1), ((65, 0, 300), 0), ((8, 0, 300), None)]
+)
+def test_evicting_what_is_read_once_is_new_only_among_mixed_experts(rows, same_as):
+    problem = Problem.experts(sum(rows), 4096, 1024, 3, expert_counts=(rows,))
+    family = FAMILIES["wgmma"]
+    kernel, _ = family.parse({"problem": "grouped", "tile": "64x64x64", "exchange": True})
+    effects = [
+        family.launch_effect(kernel.changed({"l2_hint": h}), problem, H100) for h in range(3)
+    ]
+    assert effects[0] != effects[1]
+    assert effects.index(effects[2]) == (2 if same_as is None else same_as)
+
+
 def test_builds_are_weighed_and_kept_within_the_time():
     spaces = legal_spaces(GEMM, TARGETS["sm90"], ("wgmma", "cutlass2x"))
     sampler = ModelSampler(spaces, H100, Experience(), 80, seed=0)

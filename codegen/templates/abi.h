@@ -28,7 +28,7 @@ typedef struct {
   const tiletune_product *products;  // a list of sizes: one for each group
   const float *scale_a, *scale_b;    // for a's rows and b's columns (of each expert), or null
   int32_t scale_step;                // 1; or 0 for one scale a matrix
-  void *workspace;                   // NAME_workspace bytes, not shared between streams
+  void *workspace;                   // NAME_workspace bytes, aligned to 256, and this stream's own
   int32_t options[8];                // the launch axes, in the family's order
 } tiletune_arguments;
 

@@ -5,6 +5,8 @@ DEVICE void barrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
 }
 
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
 // Returns once the phase with this parity is complete.
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
   asm volatile(

@@ -8,6 +8,9 @@ struct alignas(64) TensorMap {
 // Rows of the output that one staged store holds.
 constexpr int kStoreRows = 64;
 
+// The value of l2_hint that marks only the weights that one tile reads.
+constexpr int kEvictReadOnce = 2;
+
 // What the launcher needs to know; it reads them from the kernel's NAME_traits.
 struct Traits {
   int threads, smem_bytes;
@@ -21,6 +24,12 @@ struct Traits {
   int grouped, has_bias, has_source, has_scales;
 };
 
+// In the workspace, when clusters claim their tiles.
+struct Tally {
+  unsigned long long mark;
+  unsigned drawn, left;
+};
+
 template <int Widths>
 struct Parameters {
   int extent_p, extent_q, k;
@@ -31,6 +40,7 @@ struct Parameters {
   const void *c, *bias;
   void *d;
   const int *offsets;
+  Tally *tally;  // or null, and the tiles are dealt out in turn
   const float *scale_p, *scale_q;
   TensorMap p, p_edge, q_edge, store, store_tail, q[Widths];
 };

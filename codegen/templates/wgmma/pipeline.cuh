@@ -17,7 +17,7 @@ struct Ring {
     }
     if (kPingPong) barrier_init(turn(0), 4), barrier_init(turn(1), 4);
     if (kSplitK > 1) barrier_init(partials(), 1);
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    publish_barriers();
   }
 
   // Every thread calls this once, before it touches a barrier.
@@ -57,6 +57,8 @@ struct Ring {
   }
 };
 
+constexpr int kClaimAhead = 3;  // steps before a tile's last load, which hide the tally's latency
+
 // The producer warp: it runs ahead of the consumers, from one tile into the next.
 DEVICE void produce(const Params &params) {
   Ring ring;
@@ -64,14 +66,18 @@ DEVICE void produce(const Params &params) {
   Scheduler scheduler(params);
   bool more = scheduler.next(tile);  // while a consumer sets up the barriers
   Ring::await_init();
+  Claims claims;
   for (; more; more = scheduler.next(tile)) {
+    int claim_step = claims_tiles(params) ? max(0, tile.steps - kClaimAhead) : -1;
+    bool evicts = kGrouped && params.l2_hint == kEvictReadOnce ? tile.sole_reader : params.l2_hint;
     Feed<true> p(params.p, params.p_edge, kTileP, tile.p, params.extent_p,
-                 kGrouped && !kExchange ? 0 : tile.plane, kExchange && params.l2_hint);
+                 kGrouped && !kExchange ? 0 : tile.plane, kExchange && evicts);
     Feed<false> q(params.q[kWidths > 1 ? tile.width / kWidthStep - 1 : 0], params.q_edge,
                   tile.width, tile.q, params.extent_q,
-                  kGrouped && kExchange ? 0 : tile.plane * kPartsQ, !kExchange && params.l2_hint);
+                  kGrouped && kExchange ? 0 : tile.plane * kPartsQ, !kExchange && evicts);
 #pragma unroll 1
     for (int step = 0; step < tile.steps; ++step, ring.advance()) {
+      if (kGrouped && step == claim_step) claims.draw(*params.tally, scheduler.round());
       ring.wait_empty();
       __syncwarp();
       if (!elected()) continue;
@@ -82,7 +88,9 @@ DEVICE void produce(const Params &params) {
         q.load(ring.q() + part * TileQ::kBytes, ring.full(), tile.k(step), part);
       }
     }
+    if (claims_tiles(params)) claims.post(scheduler.round());
   }
+  if (claims_tiles(params)) Claims::leave(*params.tally);
   // A signal to a block that has left is a fault, so this one stays until its neighbours' last
   // releases are here. A relaxed cluster barrier would not do: it can overtake them.
   if (kSharers > 1) {

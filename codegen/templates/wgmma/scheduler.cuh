@@ -7,6 +7,7 @@ struct Tile {
   int width;         // Q's rows that are loaded and multiplied
   int plane;         // the batch or the expert
   int first_step, steps;
+  bool sole_reader;  // no other cluster needs its weights
 
   // Against an upper triangle k runs backwards, so that all tiles begin at the same k.
   DEVICE int k(int step) const {
@@ -33,10 +34,13 @@ class Scheduler {
   DEVICE explicit Scheduler(const Params &params)
       : params_(params), across_(ceil_div(kLeadIsP ? params.extent_q : params.extent_p, kCrossSpan)) {}
 
+  DEVICE u32 round() const { return round_; }
+
   DEVICE bool next(Tile &tile) {
     // A triangle's tiles come longest first, and are dealt out back and forth to even the loads.
     u32 clusters = gridDim.x / kCluster, cluster = blockIdx.x / kCluster;
     u32 index = round_ * clusters + (kTriangular && round_ % 2 ? clusters - 1 - cluster : cluster);
+    if (claims_tiles(params_) && round_) index = clusters + Claims::receive(round_);
     ++round_;
     Stretch stretch;
     if (!stretches_.find(params_, index, across_, stretch)) return false;
@@ -62,7 +66,7 @@ class Scheduler {
     tile.q = (kLeadIsP ? cross * kCrossSpan : lead_row) + rank_along_q() * kTileQ;
     tile.p_end = kLeadIsP ? stretch.end : params_.extent_p;
     tile.q_end = min(kLeadIsP ? params_.extent_q : int(stretch.end), tile.q + tile.width);
-    tile.plane = stretch.plane;
+    tile.plane = stretch.plane, tile.sole_reader = down == 1;
 
     u32 first = 0, end = ceil_div(params_.k, kTileK);
     if (kTriangular && kKeepsLowK) end = min(end, ceil_div(tile.p + kTileP, kTileK));

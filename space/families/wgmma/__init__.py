@@ -6,13 +6,18 @@ from typing import Any
 from tiletune.space.config import Value
 from tiletune.space.cost import ceil_div
 from tiletune.space.dtypes import DTYPES
-from tiletune.space.families.wgmma.config import LINE_BYTES, WgmmaConfig
+from tiletune.space.families.wgmma.config import (
+    CLAIMS_TILES,
+    EVICT_READ_ONCE,
+    LINE_BYTES,
+    WgmmaConfig,
+)
 from tiletune.space.families.wgmma.rules import RULES
 from tiletune.space.family import Axes, Family
 from tiletune.space.keys import Keys
 from tiletune.space.problem import KINDS, LAYOUT_NAMES, Problem
 from tiletune.space.target import Hardware, Target, find_target
-from tiletune.space.workload import size_counts
+from tiletune.space.workload import row_range
 
 
 class Wgmma(Family[WgmmaConfig]):
@@ -56,8 +61,8 @@ class Wgmma(Family[WgmmaConfig]):
             "split_k": (1, 2, 3, 4) if gemm else (1,),
             "stages": (0, 4),
             "raster": (8, 2, 4, 16, 32),
-            "l2_hint": (0, 1),
-            "persistent": (1, 0),
+            "l2_hint": (0, 1, EVICT_READ_ONCE) if grouped else (0, 1),
+            "persistent": (1, 0, CLAIMS_TILES) if grouped else (1, 0),
             # A kernel that overlaps its own next copy flatters itself, so it is timed without.
             "dependent_launch": (0,),
         }
@@ -76,21 +81,31 @@ class Wgmma(Family[WgmmaConfig]):
     def guess_launch(
         self, config: WgmmaConfig, problem: Problem, hardware: Hardware
     ) -> dict[str, Value]:
-        """Weights that hardly more than one row of tiles reads should leave the L2 first."""
+        """Weights that hardly more than one row of tiles reads should leave the L2 first.
+
+        Dealt out in turn, tiles that share an operand go to neighbouring multiprocessors, whose
+        requests the GPU merges. Claims part them, unless they are a cluster.
+        """
         rows, span = problem.m / (problem.groups or 1), config.output_tile[0]
-        most = min(256, 2 * span) if problem.kind == "gemm" else span / 2
-        return {"l2_hint": int(problem.kind != "trmm" and rows <= max(128, most))}
+        if problem.kind == "grouped":
+            claims = config.sharers > 1 or rows <= span / 2
+            return {"l2_hint": EVICT_READ_ONCE, "persistent": CLAIMS_TILES if claims else 1}
+        return {"l2_hint": int(problem.kind == "gemm" and rows <= max(128, min(256, 2 * span)))}
 
     def launch_effect(self, config: WgmmaConfig, problem: Problem, hardware: Hardware) -> Hashable:
         """A band is no higher than the matrix, and a single wave has nothing to persist for."""
         if problem.kind == "trmm":
             return config
         rows, columns = config.output_tile
-        down = ceil_div(max(m for (m, _, _), _ in size_counts(problem)), rows)
+        fewest, most = row_range(problem)
+        down = ceil_div(most, rows)
         blocks = problem.batch * down * ceil_div(problem.n, columns) * config.sharers
         one_wave = config.split_k > 1 or (problem.kind == "gemm" and blocks <= hardware.sms)
         persistent = one_wave or config.persistent
-        return min(config.raster, down), config.l2_hint, persistent, config.dependent_launch
+        hint = config.l2_hint
+        if hint == EVICT_READ_ONCE and (most <= rows or fewest > rows):  # all weights, or none
+            hint = int(most <= rows)
+        return min(config.raster, down), hint, persistent, config.dependent_launch
 
     def niche(self, config: WgmmaConfig) -> Hashable:
         return config.exchange, config.tile_m, config.split_k, config.pingpong, config.sharers > 1
@@ -114,12 +129,13 @@ class Wgmma(Family[WgmmaConfig]):
             "exchange": read.flag("exchange", triangle["side"] == "right"),
             "staged_store": read.flag("staged_store"),
             "consumers": read.number("consumers", 1 if tile["tile_m"] == 64 else 2),
-            "persistent": int(read.flag("persistent", True)),
+            "persistent": read.number("persistent", 1, least=0, most=CLAIMS_TILES),
+            "l2_hint": read.number("l2_hint", 0, least=0, most=EVICT_READ_ONCE),
             "raster": read.number("raster", 8),
             **{key: read.number(key, 1) for key in ("cluster_m", "cluster_n", "split_k")},
             **{
                 key: read.number(key, 0, least=0)
-                for key in ("stages", "width_step", "l2_hint", "dependent_launch")
+                for key in ("stages", "width_step", "dependent_launch")
             },
         }
         read.refuse_unread()

@@ -10,8 +10,10 @@ from tiletune.space.dtypes import DTYPES
 from tiletune.space.target import TARGETS
 
 LINE_BYTES = 128  # of TMA's widest swizzle
-BARRIER_BYTES = 384
+CLAIMS_BYTES = 320  # a barrier and a number for each stage, and two more
 MOST_STAGES = 20
+CLAIMS_TILES = 2  # as `persistent`
+EVICT_READ_ONCE = 2  # as `l2_hint`
 STORE_BUFFER_BYTES = 64 * LINE_BYTES
 SEPARATE_PARTIALS_BYTES = 24 * 1024  # up to this, split-K's sums get memory of their own
 
@@ -36,6 +38,7 @@ class WgmmaConfig(Config):
     """
 
     family = "wgmma"
+    ring_barrier_bytes = 384
 
     dtype: str
     layout_a: str
@@ -156,9 +159,13 @@ class WgmmaConfig(Config):
             return 2 * self.consumers * STORE_BUFFER_BYTES
         return 0 if self.partials_in_stages else self.partials_bytes
 
+    @property
+    def barrier_bytes(self) -> int:
+        return self.ring_barrier_bytes + (CLAIMS_BYTES if self.problem == "grouped" else 0)
+
     @cached_property
     def most_stages(self) -> int:
-        room = TARGETS["sm90"].smem_bytes - self.scratch_bytes - BARRIER_BYTES
+        room = TARGETS["sm90"].smem_bytes - self.scratch_bytes - self.barrier_bytes
         return max(2, min(MOST_STAGES, room // self.stage_bytes))
 
     @property
@@ -167,7 +174,7 @@ class WgmmaConfig(Config):
 
     @property
     def smem_bytes(self) -> int:
-        return self.stage_count * self.stage_bytes + self.scratch_bytes + BARRIER_BYTES
+        return self.stage_count * self.stage_bytes + self.scratch_bytes + self.barrier_bytes
 
     @cached_property
     def registers(self) -> int:
@@ -212,8 +219,8 @@ class WgmmaConfig(Config):
         """The files that the kernel is made of, in order."""
         loop = self.dtype if self.dtype in ("f32", "f64") else "shared"
         return [
-            *("barriers.cuh", "tma.cuh", "scheduler.cuh", "pipeline.cuh", "seat.cuh"),
-            "triangle.cuh",
+            *("barriers.cuh", "tma.cuh", "claims.cuh", "scheduler.cuh", "pipeline.cuh"),
+            *("seat.cuh", "triangle.cuh"),
             *([] if self.dtype == "f64" else ["wgmma.cuh"]),
             f"mainloop_{loop}.cuh",
             *(["split_k.cuh"] if self.split_k > 1 else []),

@@ -9,7 +9,12 @@ from numpy.typing import NDArray
 
 from tiletune.space.cost import memory_us
 from tiletune.space.dtypes import DTYPES
-from tiletune.space.families.wgmma.config import COST_TRAITS, LINE_BYTES, WgmmaConfig
+from tiletune.space.families.wgmma.config import (
+    COST_TRAITS,
+    EVICT_READ_ONCE,
+    LINE_BYTES,
+    WgmmaConfig,
+)
 from tiletune.space.fitted import Estimate, Fit
 from tiletune.space.problem import Problem
 from tiletune.space.target import KIB, REGISTERS_PER_SM, TARGETS, Hardware
@@ -129,6 +134,7 @@ def estimate(c: Kernels, problem: Problem, hardware: Hardware, fit: Constants) -
     rereads = 1 - np.minimum(1, sum(count for _, count in size_counts(problem)) / down)
     several, bands = waves > 1, np.minimum(1, np.log2(np.maximum(1, np.minimum(waves, down))) / 2)
     multicast = c.cluster_m * c.cluster_n > 1
+    evicts_all, transient = c.l2_hint == 1, c.persistent == 0
     traits = {
         "long rows": c.tile_k * size > LINE_BYTES,
         "exchange": exchange,
@@ -153,12 +159,12 @@ def estimate(c: Kernels, problem: Problem, hardware: Hardware, fit: Constants) -
         "rereads in one wave": rereads * ~several,
         "rereads by clusters": rereads * multicast,
         "multicast in one wave": multicast & ~several,
-        "evicts first": c.l2_hint,
-        "evicts what is reread": c.l2_hint * rereads,
-        "evicts what is often reread": c.l2_hint * (rereads > 0.5),
-        "a block a tile": (1 - c.persistent) * several,
-        "a block a tile, unhidden": (1 - c.persistent) * several * pingpong,
-        "a block a short tile": (1 - c.persistent) * (per_sm - 1) / time_us,
+        "evicts first": evicts_all + (c.l2_hint == EVICT_READ_ONCE) * (1 - rereads),
+        "evicts what is reread": evicts_all * rereads,
+        "evicts what is often reread": evicts_all * (rereads > 0.5),
+        "a block a tile": transient * several,
+        "a block a tile, unhidden": transient * several * pingpong,
+        "a block a short tile": transient * (per_sm - 1) / time_us,
         "low raster": bands * np.maximum(0, np.log2(8 / c.raster)),
         "high raster": bands * np.maximum(0, np.log2(c.raster / 8)),
     }
