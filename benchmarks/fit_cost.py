@@ -1,8 +1,9 @@
 """Fit a family's cost model to its recordings in recordings/fitting/. It needs no GPU.
 
-python benchmarks/fit_cost.py wgmma|cutlass2x
+python benchmarks/fit_cost.py wgmma|cutlass2x [KIND]
 
 It rewrites the family's fitted.json. Only the order within a problem matters, most near its top.
+With a kind of problem, only that kind's corrections change, and the others' searches stay the same.
 """
 
 import json
@@ -122,7 +123,7 @@ def report_held_out(cases: list[Case], fit: Constants, folds: int = 5) -> None:
         print(f"{kind}: error {error:.2%}; first 1, 4, 16 rows:", *(f"{s:.1%}" for s in shares))
 
 
-def write(cases: list[Case], fit: Constants, model: Fit) -> None:
+def write(cases: list[Case], fit: Constants, model: Fit, only: str | None) -> None:
     names = cases[0].estimate(fit).traits
     shared, *own = fit_corrections(cases, fit).reshape(1 + len(KINDS), 2, len(names))
     corrections = {
@@ -130,6 +131,8 @@ def write(cases: list[Case], fit: Constants, model: Fit) -> None:
         for kind, each in zip(KINDS, own, strict=True)
         if any(case.history.problem.kind == kind for case in cases)
     }
+    if only:
+        corrections = json.loads(model.file.read_text())["corrections"] | {only: corrections[only]}
     constants = {name: float(f"{value:.4g}") for name, value in fit._asdict().items()}
     text = json.dumps({"constants": constants, "corrections": corrections}, indent=1)
     model.file.write_text(text.replace("\n    ", " ").replace("\n   ]", " ]") + "\n")
@@ -140,14 +143,14 @@ def load_cases(family: str) -> list[Case]:
     return [Case.of(history) for path in paths for history in load_histories(path)]
 
 
-def main(family: str) -> None:
+def main(family: str, only: str | None = None) -> None:
     cases, constants = load_cases(family), FITS[family].constants
     for _ in range(2):  # the weights depend on the fit
         for case in cases:
             case.weigh(constants)
-        constants = fit_constants(cases, constants)
+        constants = constants if only else fit_constants(cases, constants)
     report_held_out(cases, constants)
-    write(cases, constants, FITS[family])
+    write(cases, constants, FITS[family], only)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,8 @@ class Wgmma(Family[WgmmaConfig]):
             "width_step": (0, 16, 32) if grouped else (0,),
             "staged_store": (False, True),
             "split_k": (1, 2, 3, 4) if gemm else (1,),
-            "stages": (0, 4),
+            # Experts' kernels gain nothing from fewer, and a slow twin would hide a fast kernel.
+            "stages": (0,) if grouped else (0, 4),
             "raster": (8, 2, 4, 16, 32),
             "l2_hint": (0, 1, EVICT_READ_ONCE) if grouped else (0, 1),
             "persistent": (1, 0, CLAIMS_TILES) if grouped else (1, 0),
@@ -103,8 +104,8 @@ class Wgmma(Family[WgmmaConfig]):
         one_wave = config.split_k > 1 or (problem.kind == "gemm" and blocks <= hardware.sms)
         persistent = one_wave or config.persistent
         hint = config.l2_hint
-        if hint == EVICT_READ_ONCE and (most <= rows or fewest > rows):  # all weights, or none
-            hint = int(most <= rows)
+        if problem.has_experts and hint == EVICT_READ_ONCE and not fewest <= rows < most:
+            hint = int(most <= rows)  # it marks all weights, or none
         return min(config.raster, down), hint, persistent, config.dependent_launch
 
     def niche(self, config: WgmmaConfig) -> Hashable:
