@@ -82,7 +82,8 @@ class Journal:
         if self._file is not None:
             self._closing = True
             self._unsynced.set()
-            self._syncer.join()
+            if self._syncer.is_alive():  # Ctrl-C can come before it starts
+                self._syncer.join()
             os.close(self._file)
             self._file = None
             if self._failure:

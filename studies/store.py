@@ -36,6 +36,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._guard, self._closed = threading.RLock(), False
+        self._unfinished_changes = 0
         self._checkpoints = Checkpoints(folder, self._snapshot)
         self._studies: dict[Problem, Study] = {}
         with ExitStack() as stack:
@@ -135,11 +136,15 @@ class Store:
             if self._closed:
                 raise CancelledError
             self._checkpoints.before_change()
+            self._unfinished_changes += 1
             yield self._logs
+            self._unfinished_changes -= 1  # skipped by Ctrl-C or an error
 
     def _snapshot(self) -> list[History]:
         """Studies without a trial are left out: they may be from another environment."""
         with self._guard:
+            if self._unfinished_changes:  # memory may be a step ahead of the journal, or behind
+                return _journalled(self.folder)
             return [
                 replace(each, finals=list(each.finals), screened=list(each.screened))
                 for each in self.histories
@@ -149,12 +154,16 @@ class Store:
 
 def read_histories(folder: Path) -> list[History]:
     """The studies that have a trial, as they are now. It takes no lock and writes nothing."""
-    saved = Journal(folder / JOURNAL_FILE).read() if folder.is_dir() else {}
-    if histories := [study.history() for study in saved.values() if study.trials]:
+    if folder.is_dir() and (histories := _journalled(folder)):
         return histories
     raise TiletuneError(
         f"{folder} holds no {JOURNAL_FILE} with a trial; give the --out folder of a run on a GPU"
     )
+
+
+def _journalled(folder: Path) -> list[History]:
+    saved = Journal(folder / JOURNAL_FILE).read()
+    return [study.history() for study in saved.values() if study.trials]
 
 
 def lock_folder(folder: Path) -> filelock.BaseFileLock:

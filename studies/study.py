@@ -17,7 +17,7 @@ from tiletune.studies.records import Final, KernelRecord, TrialRecord
 from tiletune.studies.saved import HEADER, MALFORMED, Log, SavedStudy, SavedTrial
 
 Writer = Callable[[], AbstractContextManager[Sequence[Log]]]
-"""Lends the logs to one thread at a time."""
+"""Lends the logs to one thread at a time. A history changes only while they are lent."""
 
 _distribution = lru_cache(maxsize=4096)(json_to_distribution)
 
@@ -68,24 +68,26 @@ class Study:
     def relabel(self, problem: Problem) -> None:
         """Take the name and the weight that the same problem now has."""
         if problem.to_row() != self.history.problem.to_row():
-            self.history.problem = problem
-            self.header = self.header | {"problem": problem.to_row()}
-            self._set(HEADER, self.header)
+            with self._writer() as logs:
+                self.history.problem = problem
+                self.header = self.header | {"problem": problem.to_row()}
+                self._set(logs, HEADER, self.header)
 
     def add_final(self, final: Final) -> None:
-        self.history.finals.append(final)
-        self._set("finals", [asdict(each) for each in self.history.finals])
+        with self._writer() as logs:
+            self.history.finals.append(final)
+            self._set(logs, "finals", [asdict(each) for each in self.history.finals])
         self._optuna, self._storage = None, optuna.storages.InMemoryStorage()
 
     def add_target_hash(self, kernel: str, kernel_hash: str) -> None:
         if self.history.target_hashes.get(kernel) != kernel_hash:
-            self.history.target_hashes[kernel] = kernel_hash
-            self._set("target_hashes", self.history.target_hashes)
+            with self._writer() as logs:
+                self.history.target_hashes[kernel] = kernel_hash
+                self._set(logs, "target_hashes", self.history.target_hashes)
 
-    def _set(self, key: str, value: Any) -> None:
-        with self._writer() as logs:
-            for log in logs:
-                log.set_attribute(self._name, key, value)
+    def _set(self, logs: Sequence[Log], key: str, value: Any) -> None:
+        for log in logs:
+            log.set_attribute(self._name, key, value)
 
 
 def _frozen(trial: SavedTrial) -> optuna.trial.FrozenTrial:

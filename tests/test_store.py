@@ -1,8 +1,11 @@
 """What a folder keeps, and what it refuses."""
 
+import itertools
 import json
 import shutil
+import sys
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -16,8 +19,8 @@ from synthetic import ENVIRONMENT, SyntheticEvaluator, run_synthetic
 import tiletune
 from tiletune import Problem, TiletuneError
 from tiletune.codegen.cache import Cache
-from tiletune.studies import checkpoints
-from tiletune.studies.recordings import SUFFIX, write_recording
+from tiletune.studies import checkpoints, tables
+from tiletune.studies.recordings import SUFFIX, load_histories, write_recording
 from tiletune.studies.replay import replay
 from tiletune.studies.store import Store, read_histories
 
@@ -86,6 +89,45 @@ def test_the_tables_follow_a_run_that_is_still_going(tmp_path, monkeypatch):
     assert evaluator.seen["baseline"].isna().all()
     assert pd.read_parquet(tmp_path / "best.parquet")["baseline"].notna().all()
     assert {path.name for path in tmp_path.glob(".*")} <= {".lock"}
+
+
+@contextmanager
+def _interrupt_at(moment):
+    """Ctrl-C at the nth step of a change where Python would see it: around a call."""
+    steps = itertools.count()
+
+    def watch(frame, event, argument):
+        changing = frame.f_code.co_qualname.startswith(("Study.", "Journal._write"))
+        if changing and event != "c_call" and next(steps) == moment:
+            raise KeyboardInterrupt
+
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def test_wherever_a_change_is_interrupted_the_tables_are_the_journals(tmp_path):
+    run_synthetic(tmp_path / "source", [EXPERTS], trials=2, sampler="random")
+    write_recording(read_histories(tmp_path / "source"), source := tmp_path / f"source{SUFFIX}")
+    states = set()
+    for moment in itertools.count():
+        out = tmp_path / str(moment)
+        try:
+            with _interrupt_at(moment):
+                replay(source, out)
+            break
+        except KeyboardInterrupt:
+            journal = out / "study.journal"
+        if journal.exists() and b'"record"' in journal.read_bytes():
+            (kept,) = read_histories(out)
+            states.add((len(kept.screened), len(kept.finals)))
+            assert pq.read_table(out / "trials.parquet") == tables.trials_table([kept])
+            assert pq.read_table(out / "best.parquet") == tables.best_table([kept])
+        replay(source, out)
+        assert read_histories(out) == load_histories(source)
+    assert states == {(1, 0), (2, 0), (2, 1)}
 
 
 def test_threads_share_a_store(tmp_path):
