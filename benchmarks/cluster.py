@@ -23,11 +23,11 @@ from distributed import Client, LocalCluster
 
 import tiletune
 from tiletune import Problem
-from tiletune.codegen.host import usable_cores
-from tiletune.serving.format import JOURNAL_FILE
+from tiletune.formats.run_folder import JOURNAL_FILE
+from tiletune.runner.backends import live_evaluators
+from tiletune.runner.machine import find_machine
 from tiletune.space.families import config_from_key
-from tiletune.studies.machine import find_machine
-from tiletune.studies.site import live_evaluators
+from tiletune.system.resources import usable_cores
 
 PROBLEMS = [
     Problem.gemm(16, 4096, 4096),

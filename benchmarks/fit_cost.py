@@ -23,8 +23,8 @@ from tiletune.space.families.wgmma import cost as wgmma
 from tiletune.space.families.wgmma.cost import Floats
 from tiletune.space.fitted import Estimate, Fit
 from tiletune.space.problem import KINDS
-from tiletune.studies.recordings import load_histories
 from tiletune.studies.records import History
+from tiletune.studies.storage.archive import load_histories
 
 FITTING = Path(__file__).parent / "recordings" / "fitting"
 NEAR = 0.15  # a row this far behind the best, measured or predicted, counts half

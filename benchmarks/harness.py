@@ -11,9 +11,9 @@ from tiletune.codegen.cache import Cache
 from tiletune.runner.bench import Bench, Gpu
 from tiletune.runner.device import find_device
 from tiletune.runner.launch import Kernel
-from tiletune.runner.turns import turn_on
+from tiletune.runner.machine import find_machine
+from tiletune.runner.process.gpu_lock import turn_on
 from tiletune.space.config import Config
-from tiletune.studies.machine import find_machine
 
 
 @cache

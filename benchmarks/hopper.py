@@ -24,7 +24,7 @@ from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.cache import Cache
 from tiletune.runner.bench import Bench
 from tiletune.runner.launch import Kernel
-from tiletune.runner.verify import Launch
+from tiletune.runner.reference.verify import Launch
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key
 from tiletune.space.workload import traffic_bytes

@@ -18,10 +18,10 @@ from pathlib import Path
 import psutil
 
 from tiletune import Problem, TiletuneError
-from tiletune.serving.format import BEST_FILE, JOURNAL_FILE, TRIALS_FILE, read_table
+from tiletune.formats.run_folder import BEST_FILE, JOURNAL_FILE, TRIALS_FILE, read_table
 from tiletune.studies.records import TrialRecord
-from tiletune.studies.recovery import catch_up
-from tiletune.studies.store import read_histories
+from tiletune.studies.storage.recovery import catch_up
+from tiletune.studies.storage.store import read_histories
 
 EARLY = 0.2  # the share of kills that fall in the start and the resume, and not among the trials
 

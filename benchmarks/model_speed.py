@@ -16,9 +16,9 @@ from tiletune import Problem
 from tiletune.codegen.cache import CACHE_VARIABLE
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key
-from tiletune.studies.progress import Progress
-from tiletune.studies.run import Request, run
-from tiletune.studies.strategy import DEFAULT_TRIALS, Strategy
+from tiletune.studies.search.progress import Progress
+from tiletune.studies.search.strategy import DEFAULT_TRIALS, Strategy
+from tiletune.studies.tuning.run import Request, run
 
 TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
 CHECKED_TOKENS = (16, 1024)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tiletune
 from tiletune import Problem
-from tiletune.studies.recordings import SUFFIX, load_histories, write_recording
+from tiletune.studies.storage.archive import SUFFIX, load_histories, write_recording
 
 RECORDINGS = Path(__file__).parent / "recordings"
 ROWS = 1000

@@ -14,17 +14,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tiletune import Problem
+from tiletune.runner.backends import live_evaluators
+from tiletune.runner.machine import Machine, find_machine
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
 from tiletune.space.families import legal_spaces
 from tiletune.space.ranking import rank
-from tiletune.studies.machine import Machine, find_machine
-from tiletune.studies.plain_samplers import ListSampler, shuffled_rows
-from tiletune.studies.progress import Progress
-from tiletune.studies.recordings import write_recording
-from tiletune.studies.search import Search, run_searches
-from tiletune.studies.site import live_evaluators
-from tiletune.studies.store import Store
+from tiletune.studies.samplers.plain import ListSampler, shuffled_rows
+from tiletune.studies.search.progress import Progress
+from tiletune.studies.search.scheduler import Search, run_searches
+from tiletune.studies.storage.archive import write_recording
+from tiletune.studies.storage.store import Store
 
 DENSE = {
     (3584, 3584): (2, 48, 200, 768, 3072),

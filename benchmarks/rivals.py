@@ -8,7 +8,7 @@ import torch
 from torch_views import matrices, view
 
 from tiletune.runner.bench import Bench
-from tiletune.runner.verify import Launch
+from tiletune.runner.reference.verify import Launch
 
 LT_ANSWERS = 8
 

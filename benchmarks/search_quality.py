@@ -20,11 +20,11 @@ from rival_tuners import Scores
 
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key
-from tiletune.studies.progress import Progress
-from tiletune.studies.recordings import SUFFIX, load_histories
 from tiletune.studies.records import History
-from tiletune.studies.replay import search_recorded
-from tiletune.studies.strategy import Strategy
+from tiletune.studies.replay.rebuild import search_recorded
+from tiletune.studies.search.progress import Progress
+from tiletune.studies.search.strategy import Strategy
+from tiletune.studies.storage.archive import SUFFIX, load_histories
 
 GOAL = 0.98
 RIVAL_TRIALS = 100

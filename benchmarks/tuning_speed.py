@@ -16,9 +16,9 @@ from pathlib import Path
 from tiletune import Problem
 from tiletune.codegen.builder import Builder
 from tiletune.codegen.cache import CACHE_VARIABLE, Cache
+from tiletune.runner.machine import find_machine
 from tiletune.space.families import legal_spaces
 from tiletune.space.ranking import rank
-from tiletune.studies.machine import find_machine
 
 
 def time_default_run(problem: str, out: Path, keep: Path) -> None:

@@ -12,14 +12,14 @@ from tiletune.codegen import nvcc, nvrtc
 from tiletune.codegen.artifact import Artifact, BuildFailure
 from tiletune.codegen.batching import file_memory_bytes, plan_files
 from tiletune.codegen.cache import Cache, content_hash
-from tiletune.codegen.host import MemoryBudget, parallel_jobs
-from tiletune.codegen.processes import ProcessGroup
 from tiletune.codegen.render import render, render_launcher
 from tiletune.codegen.toolchain import Toolchain
 from tiletune.errors import TiletuneError
 from tiletune.space.config import Config
 from tiletune.space.families import find_family
 from tiletune.space.family import Family
+from tiletune.system.processes import ProcessGroup
+from tiletune.system.resources import MemoryBudget, parallel_jobs
 
 Built = Artifact | BuildFailure
 

@@ -22,8 +22,8 @@ from typing import Any
 import platformdirs
 
 from tiletune.codegen.artifact import Artifact, BuildFailure
-from tiletune.codegen.files import replace_file
 from tiletune.errors import TiletuneError
+from tiletune.system.atomic_files import replace_file
 
 CACHE_VARIABLE = "TILETUNE_CACHE"
 _FILE_KEYS = ("library", "image")

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tiletune.codegen.processes import ProcessGroup
 from tiletune.codegen.toolchain import Toolchain
+from tiletune.system.processes import ProcessGroup
 
 TIMEOUT_S = 900
 NICENESS = 5  # the process that times kernels comes first

@@ -12,8 +12,8 @@ from functools import cache
 from cuda.bindings import nvrtc
 
 from tiletune.codegen.nvcc import NICENESS, Compiled
-from tiletune.codegen.processes import ProcessGroup
 from tiletune.errors import TiletuneError
+from tiletune.system.processes import ProcessGroup
 
 _MALLOC_THRESHOLDS = (-1, -3)  # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from tiletune.runner.baselines import vendor_routines
+from tiletune.runner.baselines.cublas import Cublas, CublasError
+from tiletune.runner.baselines.routines import vendor_routines
 from tiletune.runner.clocks import Clocks
-from tiletune.runner.cublas import Cublas, CublasError
 from tiletune.runner.device import Device
 from tiletune.runner.driver import CaptureError, CudaError, Memory
 from tiletune.runner.launch import Kernel, LaunchError
 from tiletune.runner.operands import Operands
+from tiletune.runner.reference.kernels import POISON, Support
+from tiletune.runner.reference.tolerance import rounding_error, tolerance
+from tiletune.runner.reference.verify import Launch, Verifier
 from tiletune.runner.result import Comparison, Result, Standing, Status
-from tiletune.runner.support import POISON, Support
 from tiletune.runner.timing import Batch, Timer, anchored_result, drifts
-from tiletune.runner.tolerance import rounding_error, tolerance
-from tiletune.runner.verify import Launch, Verifier
 from tiletune.space.problem import Problem
 
 WORKSPACE_GUARD_BYTES = 4096

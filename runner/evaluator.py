@@ -7,8 +7,8 @@ from typing import Protocol
 from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.builder import BuildCounts, Built
 from tiletune.codegen.toolchain import Toolchain
-from tiletune.runner.client import Launchable
 from tiletune.runner.device import Device
+from tiletune.runner.process.client import Launchable
 from tiletune.runner.result import Comparison, Result, Standing, Status
 from tiletune.space.config import Config
 from tiletune.space.problem import Problem

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tiletune.runner.driver import Memory
 from tiletune.runner.launch import Arguments, Product
 from tiletune.runner.placement import Placed, buffers, place
-from tiletune.runner.support import PART_CODES, POISON, TYPE_CODES, Fill, Support
+from tiletune.runner.reference.kernels import PART_CODES, POISON, TYPE_CODES, Fill, Support
 from tiletune.space.dtypes import STORED
 from tiletune.space.problem import Problem
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from tiletune.runner.clocks import met_other_load
 from tiletune.runner.driver import Graph, Memory, Stopwatch
 from tiletune.runner.operands import Operands
+from tiletune.runner.reference.kernels import Support, Sweep
+from tiletune.runner.reference.verify import Launch
 from tiletune.runner.result import Result
-from tiletune.runner.support import Support, Sweep
-from tiletune.runner.verify import Launch
 from tiletune.space.workload import traffic_bytes
 
 SCREEN_SAMPLES = 3

@@ -14,7 +14,7 @@ from tiletune.space.family import Axes, Family
 from tiletune.space.problem import Problem
 from tiletune.space.rules import Rule, broken_rules
 from tiletune.space.target import Hardware, Target
-from tiletune.space.user_space import UserSpace
+from tiletune.space.user.overrides import UserSpace
 
 MOST_KERNELS = 5_000_000  # that the axes may span, legal or not
 MOST_LAUNCHES = 4096  # of one kernel

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tiletune.errors import TiletuneError
+    from tiletune.export.bundle import export_bundle
     from tiletune.serving.table import Table, load
-    from tiletune.space.families.own import add_family
+    from tiletune.space.families.custom import add_family
     from tiletune.space.problem import Problem
     from tiletune.space.rules import problem_rule, rule
-    from tiletune.studies.run import TuneResult, tune
-    from tiletune.studies.shipping.bundle import export_bundle
+    from tiletune.studies.tuning.run import TuneResult, tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,13 +34,13 @@ _HOMES = {
     "Problem": "space.problem",
     "Table": "serving.table",
     "TiletuneError": "errors",
-    "TuneResult": "studies.run",
-    "add_family": "space.families.own",
-    "export_bundle": "studies.shipping.bundle",
+    "TuneResult": "studies.tuning.run",
+    "add_family": "space.families.custom",
+    "export_bundle": "export.bundle",
     "load": "serving.table",
     "problem_rule": "space.rules",
     "rule": "space.rules",
-    "tune": "studies.run",
+    "tune": "studies.tuning.run",
 }
 
 

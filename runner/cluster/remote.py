@@ -16,17 +16,17 @@ from tiletune.codegen import nvrtc
 from tiletune.codegen.batching import file_memory_bytes
 from tiletune.codegen.builder import Builder, Built
 from tiletune.codegen.cache import Cache
-from tiletune.codegen.host import MemoryBudget
 from tiletune.codegen.render import templates_hash
 from tiletune.codegen.toolchain import Toolchain, find_toolchain
 from tiletune.errors import TiletuneError
-from tiletune.runner import cublas
-from tiletune.runner.client import Launchable, Worker
+from tiletune.runner.baselines import cublas
 from tiletune.runner.device import Device, NoDevice, find_devices
+from tiletune.runner.process.client import Launchable, Worker
 from tiletune.runner.result import Comparison, Result, Standing
 from tiletune.space.families import config_from_key, find_family
 from tiletune.space.family import Family
 from tiletune.space.problem import Problem
+from tiletune.system.resources import MemoryBudget
 
 LEASE_S = 20.0  # without a word from its run, a session ends
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tiletune.codegen.cache import Cache
-from tiletune.runner.client import Launchable
 from tiletune.runner.cluster import remote
 from tiletune.runner.cluster.crew import Crew, WorkerLost
 from tiletune.runner.cluster.roles import Roles, Seat
+from tiletune.runner.process.client import Launchable
 from tiletune.runner.result import Comparison, Result, Standing
 from tiletune.space.problem import Problem
 

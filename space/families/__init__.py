@@ -15,7 +15,7 @@ from tiletune.space.family import Axes, Family
 from tiletune.space.keys import Keys
 from tiletune.space.problem import Problem
 from tiletune.space.target import Target
-from tiletune.space.user_space import UserSpace
+from tiletune.space.user.overrides import UserSpace
 
 PLAIN_WORD = re.compile(r"[A-Za-z0-9_.+-]{0,64}")
 

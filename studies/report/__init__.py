@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from tiletune.codegen.files import replace_file
 from tiletune.errors import TiletuneError
-from tiletune.serving.format import find_table
+from tiletune.formats.run_folder import find_table
 from tiletune.studies.report.page import render_page
 from tiletune.studies.report.reading import read_run
+from tiletune.system.atomic_files import replace_file
 
 REPORT_FILE = "report.html"
 

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from tiletune.errors import TiletuneError
-from tiletune.serving.format import BEST_FILE, ENVIRONMENT_KEY, TRIALS_FILE, read_table
+from tiletune.formats.run_folder import BEST_FILE, ENVIRONMENT_KEY, TRIALS_FILE, read_table
 from tiletune.space.config import Value
 from tiletune.space.problem import Problem
 

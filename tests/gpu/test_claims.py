@@ -6,7 +6,7 @@ from samples import SHORT_TILES, claiming_configs
 
 from tiletune import Problem
 from tiletune.runner.device import find_device
-from tiletune.studies.machine import find_machine
+from tiletune.runner.machine import find_machine
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu

@@ -12,12 +12,12 @@ from made_up_runs import compile_engine, compile_example, kept_bundle
 
 import tiletune
 from tiletune import Problem, TiletuneError
+from tiletune.export.bundle import export_bundle
+from tiletune.export.header import cutlass_header
+from tiletune.export.winners import read_tuned
 from tiletune.runner.device import find_device
 from tiletune.runner.launch import Arguments, Product
 from tiletune.serving.library import Library
-from tiletune.studies.shipping.bundle import export_bundle
-from tiletune.studies.shipping.header import cutlass_header
-from tiletune.studies.shipping.tuned import read_tuned
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu

@@ -12,10 +12,10 @@ from samples import SHORT_TILES, awkward_problems, claiming_configs, sample_conf
 from tiletune.runner.device import find_device
 from tiletune.runner.driver import Memory
 from tiletune.runner.launch import Kernel
+from tiletune.runner.machine import find_machine
 from tiletune.runner.operands import Operands
-from tiletune.runner.support import Support
+from tiletune.runner.reference.kernels import Support
 from tiletune.space.families import FAMILIES
-from tiletune.studies.machine import find_machine
 
 
 def structures():

@@ -8,9 +8,9 @@ from samples import awkward_problems, sample_configs
 
 from tiletune.codegen.artifact import Artifact
 from tiletune.runner.launch import Kernel
+from tiletune.runner.machine import find_machine
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.families import FAMILIES
-from tiletune.studies.machine import find_machine
 
 pytestmark = pytest.mark.gpu
 

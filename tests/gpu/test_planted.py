@@ -3,7 +3,7 @@
 import pytest
 
 import tiletune
-from tiletune.runner import client
+from tiletune.runner.process import client
 
 pytestmark = pytest.mark.gpu
 

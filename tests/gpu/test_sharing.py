@@ -9,8 +9,8 @@ from harness import bench_for, open_kernels
 
 import tiletune
 from tiletune.runner.device import find_device
+from tiletune.runner.machine import find_machine
 from tiletune.space.families import legal_spaces
-from tiletune.studies.machine import find_machine
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,7 @@ from harness import bench_for, open_kernels
 
 from tiletune import Problem
 from tiletune.runner.device import find_device
-from tiletune.space.checking import check_keys
+from tiletune.space.check.verdict import check_keys
 from tiletune.space.families import parse_config
 from tiletune.space.families.cutlass2x.pasted import read_pasted
 

@@ -16,7 +16,7 @@ from tiletune.space.families import families_for, find_family
 from tiletune.space.problem import KINDS
 
 if TYPE_CHECKING:
-    from tiletune.studies.audit import Finding
+    from tiletune.audit import Finding
 
 MOST_CASES = 10_000
 _COLUMNS = {
@@ -54,9 +54,9 @@ def audit(
     json: o.Json = False,
 ) -> None:
     """Hold the rules against the compiler and the GPU, on a sample."""
-    from tiletune.studies.audit import audited_targets, try_cases
-    from tiletune.studies.audit.sampling import Sampler, Scope
-    from tiletune.studies.machine import find_machine
+    from tiletune.audit import audited_targets, try_cases
+    from tiletune.audit.sampling import Sampler, Scope
+    from tiletune.runner.machine import find_machine
 
     for key, values, allowed in (("problem", problem, KINDS), ("dtype", dtype, DTYPES)):
         for value in values or ():

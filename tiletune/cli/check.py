@@ -14,7 +14,7 @@ from tiletune.cli.space import read_keys, read_object
 from tiletune.errors import TiletuneError
 
 if TYPE_CHECKING:
-    from tiletune.space.checking import Verdict
+    from tiletune.space.check.verdict import Verdict
 
 LARGEST_TEXT_BYTES = 4 << 20
 LARGEST_BATCH_BYTES = 64 << 20
@@ -37,7 +37,7 @@ def check(
     json: o.Json = False,
 ) -> None:
     """Say whether a configuration is legal, why not, and what to change."""
-    from tiletune.space.checking import check_keys
+    from tiletune.space.check.verdict import check_keys
 
     texts, keys = _sort_words(words or [])
     if batch is not None:
@@ -100,7 +100,7 @@ def _read(name: str, largest: int) -> str:
 
 def _check_batch(text: str, overrides: Mapping[str, object], json: bool) -> int:
     """Answer every line, even one that cannot be read, so that lines in and out stay paired."""
-    from tiletune.space.checking import check_keys
+    from tiletune.space.check.verdict import check_keys
 
     if text.count("\n") > MOST_LINES:
         raise TiletuneError(f"the batch has over {MOST_LINES:,} lines; split it")

@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from tiletune.studies.progress import Progress
+from tiletune.studies.search.progress import Progress
 
 PLAIN_INTERVAL_S = 5.0
 

@@ -36,9 +36,9 @@ def doctor(json: o.Json = False) -> None:
 def _checks() -> dict[str, Callable[[], str]]:
     from tiletune.codegen import nvrtc, toolchain
     from tiletune.codegen.cache import CACHE_VARIABLE, Cache
-    from tiletune.codegen.host import usable_cores, usable_memory_bytes
-    from tiletune.runner import cublas
-    from tiletune.studies.machine import find_machine
+    from tiletune.runner.baselines import cublas
+    from tiletune.runner.machine import find_machine
+    from tiletune.system.resources import usable_cores, usable_memory_bytes
 
     machine = find_machine()
     device = machine.device

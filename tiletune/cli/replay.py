@@ -12,7 +12,7 @@ from tiletune.cli import options as o
 from tiletune.errors import TiletuneError
 
 if TYPE_CHECKING:
-    from tiletune.studies.strategy import Strategy
+    from tiletune.studies.search.strategy import Strategy
 
 EXAMPLE_NAME = "example"
 
@@ -45,8 +45,8 @@ def replay(
     json: o.Json = False,
 ) -> None:
     """Rebuild a recorded study, or search its times anew. Only --remeasure needs a GPU."""
-    from tiletune.studies.recordings import EXAMPLE
-    from tiletune.studies.strategy import Strategy
+    from tiletune.studies.search.strategy import Strategy
+    from tiletune.studies.storage.archive import EXAMPLE
 
     if str(source) == EXAMPLE_NAME and not source.exists():
         source = EXAMPLE
@@ -64,8 +64,8 @@ def replay(
 
 def _rebuild(source: Path, out: Path | None, as_json: bool) -> None:
     from tiletune.cli.printing import print_table
-    from tiletune.studies.replay import rebuilt_folder
-    from tiletune.studies.replay import replay as rebuild
+    from tiletune.studies.replay.rebuild import rebuilt_folder
+    from tiletune.studies.replay.rebuild import replay as rebuild
 
     best, folder = rebuild(source, out), out or rebuilt_folder(source)
     print(f"These are recorded times; nothing was run. Wrote {folder}", file=sys.stderr)
@@ -74,10 +74,10 @@ def _rebuild(source: Path, out: Path | None, as_json: bool) -> None:
 
 def _search(source: Path, strategy: "Strategy", out: Path | None, as_json: bool) -> None:
     from tiletune.cli.printing import print_grid, print_json
-    from tiletune.studies.progress import Progress
-    from tiletune.studies.recordings import load_histories
-    from tiletune.studies.replay import search_recorded
-    from tiletune.studies.tables import best_table
+    from tiletune.studies.replay.rebuild import search_recorded
+    from tiletune.studies.search.progress import Progress
+    from tiletune.studies.storage.archive import load_histories
+    from tiletune.studies.storage.tables import best_table
 
     if out is not None and out.resolve() == source.resolve():
         raise TiletuneError("a new search needs a folder of its own; use another --out")
@@ -114,8 +114,8 @@ def _search(source: Path, strategy: "Strategy", out: Path | None, as_json: bool)
 
 def _remeasure(source: Path, as_json: bool) -> None:
     from tiletune.cli.printing import print_grid, print_json
-    from tiletune.studies.recordings import load_histories
-    from tiletune.studies.remeasure import MOST_DRIFT, remeasure_here
+    from tiletune.studies.replay.remeasure import MOST_DRIFT, remeasure_here
+    from tiletune.studies.storage.archive import load_histories
 
     device, winners = remeasure_here(load_histories(source), partial(print, file=sys.stderr))
     if as_json:

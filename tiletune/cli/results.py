@@ -8,10 +8,10 @@ import typer
 
 from tiletune.cli import options as o
 from tiletune.errors import TiletuneError, require_choice
-from tiletune.studies.recovery import catch_up
+from tiletune.studies.storage.recovery import catch_up
 
 if TYPE_CHECKING:
-    from tiletune.studies.shipping.tuned import Tuned
+    from tiletune.export.winners import Tuned
 
 _FILE_NAMES = {"header": "tiletune_kernels.cuh", "nanoflow": "nanoflow.json"}
 
@@ -22,7 +22,7 @@ Trials = Annotated[bool, typer.Option("--trials", help="Every trial, and not onl
 def show(folder: Folder, trials: Trials = False, json: o.Json = False) -> None:
     """Show a run's results."""
     from tiletune.cli.printing import print_table
-    from tiletune.serving.format import find_table, read_table
+    from tiletune.formats.run_folder import find_table, read_table
 
     catch_up(folder)
     print_table(read_table(find_table(folder, trials)), json)
@@ -47,9 +47,9 @@ def export(
     ] = None,
 ) -> None:
     """Hand a run's kernels to an engine, or write its table in another format."""
-    from tiletune.codegen.files import replace_file
-    from tiletune.serving.format import find_table, read_table
-    from tiletune.studies.export import ENCODERS
+    from tiletune.formats.encoders import ENCODERS
+    from tiletune.formats.run_folder import find_table, read_table
+    from tiletune.system.atomic_files import replace_file
 
     require_choice("format", format, ["bundle", *_FILE_NAMES, *ENCODERS])
     if trials and format not in ENCODERS:
@@ -77,14 +77,14 @@ def export(
 
 
 def _export_bundle(source: Path, out: Path, max_kernels: int | None) -> None:
-    from tiletune.studies.shipping.bundle import write_bundle
+    from tiletune.export.bundle import write_bundle
 
     _say(f"Wrote {out}: {write_bundle(_chosen(source, max_kernels), out, _say)}")
 
 
 def _for_engine(source: Path, format: str, max_kernels: int | None) -> bytes:
-    from tiletune.studies.shipping.header import cutlass_header
-    from tiletune.studies.shipping.nanoflow import nanoflow_tags
+    from tiletune.export.header import cutlass_header
+    from tiletune.export.nanoflow import nanoflow_tags
 
     write = cutlass_header if format == "header" else nanoflow_tags
     content, left_out = write(_chosen(source, max_kernels))
@@ -94,8 +94,8 @@ def _for_engine(source: Path, format: str, max_kernels: int | None) -> bytes:
 
 
 def _chosen(source: Path, max_kernels: int | None) -> "Tuned":
-    from tiletune.studies.shipping.budget import describe_loss, within_budget
-    from tiletune.studies.shipping.tuned import read_tuned
+    from tiletune.export.budget import describe_loss, within_budget
+    from tiletune.export.winners import read_tuned
 
     tuned = read_tuned(source)
     if max_kernels:

@@ -82,7 +82,7 @@ def run(
     json: o.Json = False,
 ) -> None:
     """Tune kernels. The same command again resumes."""
-    from tiletune.space.space_file import read_space
+    from tiletune.space.user.space_file import read_space
 
     user = read_space(space_file) if space_file else None
     narrowed, time_s = o.narrowed_axes(op_class), _parse_duration(time)
@@ -113,10 +113,10 @@ def run(
 
     from tiletune.cli.display import live_progress
     from tiletune.cli.printing import print_table
-    from tiletune.serving.format import BEST_FILE, PREDICTED_FILE
-    from tiletune.studies import run as studies
-    from tiletune.studies.request import Request
-    from tiletune.studies.strategy import Strategy
+    from tiletune.formats.run_folder import BEST_FILE, PREDICTED_FILE
+    from tiletune.studies.search.strategy import Strategy
+    from tiletune.studies.tuning import run as studies
+    from tiletune.studies.tuning.request import Request
 
     request = Request(
         problems=tuple(problems),

@@ -42,7 +42,7 @@ def space(
 ) -> None:
     """Count a space, and what each rule removed."""
     from tiletune.cli.printing import print_json
-    from tiletune.space.space_file import read_space
+    from tiletune.space.user.space_file import read_space
 
     problems = o.make_problems(
         problem,
@@ -60,7 +60,7 @@ def space(
         fast_accum=fast_accum,
     )
     if arch == "auto":
-        from tiletune.studies.machine import find_machine
+        from tiletune.runner.machine import find_machine
 
         target = find_machine().target
     else:
@@ -119,7 +119,7 @@ def emit(
 ) -> None:
     """Print a kernel's source."""
     from tiletune.codegen.render import render
-    from tiletune.space.checking import check_keys
+    from tiletune.space.check.verdict import check_keys
 
     given = read_keys(keys or [])
     verdict = check_keys(given)

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from tiletune.errors import TiletuneError
-from tiletune.serving.format import BEST_FILE, require_known_format
+from tiletune.formats.run_folder import BEST_FILE, require_known_format
 
 MANIFEST_FILE = "bundle.json"
 DISPATCH_FILE = "dispatch.txt"

@@ -11,9 +11,9 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from tiletune.errors import TiletuneError
+from tiletune.formats.run_folder import find_table, read_winners
 from tiletune.serving.bundle import check_bundle, is_bundle
 from tiletune.serving.dispatcher import Dispatcher
-from tiletune.serving.format import find_table, read_winners
 from tiletune.space.problem import Problem, apart_from_m
 from tiletune.space.workload import alignments
 
@@ -137,7 +137,7 @@ class Table:
         Args:
             join: Run q, k and v as one product, and likewise gate and up, where that was tuned.
         """
-        from tiletune.serving.pytorch.swap import swap
+        from tiletune.integrations.transformers.swap import swap
 
         return swap(self._bundle(), model, join)
 

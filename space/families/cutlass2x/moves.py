@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
+from tiletune.space.check.fixes import POWERS, Move, choices, numbers, operand_moves, stretch
 from tiletune.space.families.cutlass2x.config import WrittenConfig
 from tiletune.space.families.cutlass2x.instructions import instructions
 from tiletune.space.families.cutlass2x.tags import TAGS, TagOnly
-from tiletune.space.fixes import POWERS, Move, choices, numbers, operand_moves, stretch
 from tiletune.space.target import Target
 
 

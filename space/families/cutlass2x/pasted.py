@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from tiletune.errors import TiletuneError
-from tiletune.space.cpp_text import (
+from tiletune.space.check.cpp_text import (
     Scope,
     find_aliases,
     split_arguments,

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from tiletune.space.check.fixes import POWERS, Move, choices, numbers, operand_moves
 from tiletune.space.families.cutlass3x.config import SCHEDULES, TILE_SCHEDULERS, WrittenConfig
-from tiletune.space.fixes import POWERS, Move, choices, numbers, operand_moves
 from tiletune.space.target import Target
 
 

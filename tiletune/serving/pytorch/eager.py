@@ -11,7 +11,7 @@ from torch import Tensor
 from tiletune.runner.launch import Arguments, Product
 from tiletune.serving.dispatcher import Dispatcher
 from tiletune.serving.library import MISALIGNED, Plan
-from tiletune.serving.pytorch.reading import FP8, Reading, allows_tf32
+from tiletune.serving.pytorch.infer_problem import FP8, Reading, allows_tf32
 
 MOST_CALLS = 1 << 16  # forms of call that are remembered
 _REPACK = "repack"

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tiletune.errors import TiletuneError, require_choice
 from tiletune.serving.dispatcher import BY_NAME, Dispatcher
-from tiletune.serving.pytorch import reading, stock
+from tiletune.serving.pytorch import fallback, infer_problem
 from tiletune.serving.pytorch.eager import Operator, run
 from tiletune.space.problem import TRIANGLE_CHOICES
 
@@ -87,7 +87,9 @@ def define(
 
 
 def _add(name: str, schema: str, fake: Callable[..., Tensor], *vectors: str) -> None:
-    operator = OPERATORS[name] = Operator(getattr(reading, name), getattr(stock, name), vectors)
+    operator = OPERATORS[name] = Operator(
+        getattr(infer_problem, name), getattr(fallback, name), vectors
+    )
     count = 2 + len(vectors)
 
     def body(dispatcher: Dispatcher, *arguments: Any) -> Tensor:
@@ -97,7 +99,7 @@ def _add(name: str, schema: str, fake: Callable[..., Tensor], *vectors: str) -> 
 
 
 def _product_like(a: Tensor, b: Tensor, *rest: object) -> Tensor:
-    dtype = torch.bfloat16 if a.dtype in reading.FP8 else a.dtype
+    dtype = torch.bfloat16 if a.dtype in infer_problem.FP8 else a.dtype
     return a.new_empty((a.shape[0], b.shape[-1]), dtype=dtype)
 
 

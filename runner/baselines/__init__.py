@@ -1,0 +1,1 @@
+"""The vendor's routines that our kernels are timed beside."""

@@ -1,0 +1,1 @@
+"""The worker process that owns a GPU, and our connection to it."""

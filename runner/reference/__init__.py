@@ -1,0 +1,1 @@
+"""Verification: the reference product, its tolerance, and the comparison."""

@@ -1,0 +1,1 @@
+"""Judging a configuration that a user gives, and proposing a fix."""

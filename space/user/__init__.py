@@ -1,0 +1,1 @@
+"""Users' own search spaces and constraints."""

@@ -1,0 +1,1 @@
+"""Searching again on recorded times, and timing stored winners again."""

@@ -1,0 +1,122 @@
+"""Recorded studies, with no GPU and no compiler: rebuilt as they were, or searched anew."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from tiletune.codegen.cache import content_hash
+from tiletune.errors import TiletuneError
+from tiletune.formats.run_folder import JOURNAL_FILE, PREDICTED_FILE
+from tiletune.space.families import config_from_key
+from tiletune.studies.records import History
+from tiletune.studies.replay.evaluator import RecordedEvaluator, recorded_spaces
+from tiletune.studies.samplers.plain import ListSampler
+from tiletune.studies.search.progress import Progress
+from tiletune.studies.search.scheduler import run_searches
+from tiletune.studies.search.strategy import Strategy
+from tiletune.studies.storage import tables
+from tiletune.studies.storage.archive import SUFFIX, is_recording, load_histories
+from tiletune.studies.storage.store import Store, lock_folder
+from tiletune.system.atomic_files import replace_file
+
+_ANOTHER_STUDY = "{} holds another study, which would be lost; use another --out"
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """A search of one problem on recorded times."""
+
+    recorded: History
+    searched: History
+
+    @property
+    def shares(self) -> list[float]:
+        """After each trial, the best recorded score over the best found so far."""
+        best_us = min((trial.result.score_us for trial in self.recorded.ranked), default=0.0)
+        found = [0.0]
+        for trial in self.searched.trials:
+            found.append(max(found[-1], best_us / trial.result.score_us if trial.result.ok else 0))
+        return found[1:]
+
+
+def replay(source: Path, out: Path | None = None) -> pa.Table:
+    """Rebuild a study and its tables in `out`, or in its own folder, and return the winners."""
+    if is_recording(source):
+        return _unpack(load_histories(source), out or rebuilt_folder(source))
+    journal = source / JOURNAL_FILE
+    if not journal.is_file():
+        hint = ", since it was tuned without a GPU" if (source / PREDICTED_FILE).exists() else ""
+        raise TiletuneError(
+            f"{source} holds no {JOURNAL_FILE}{hint}; give the --out folder of a run on a GPU"
+        )
+    if out is not None and out.resolve() != source.resolve():
+        _copy(journal, out)
+    with Store(out or source) as store:
+        if not store.histories:
+            raise TiletuneError(f"{journal} holds no trial; run `tune run` again")
+        tables.write_tables(store.histories, store.folder)
+        return tables.best_table(store.histories)
+
+
+def rebuilt_folder(source: Path) -> Path:
+    """Where `replay` writes by default."""
+    return source if source.is_dir() else Path("tune-out", source.name.removesuffix(SUFFIX))
+
+
+def search_recorded(
+    histories: Sequence[History], strategy: Strategy, out: Path, progress: Progress
+) -> list[Replayed]:
+    """Search among the recorded rows alone. The same call again resumes in `out`."""
+    histories = [history for history in histories if history.screened]
+    if not histories:
+        raise TiletuneError("the study holds no trial; run `tune run` again")
+    first = [(history.problem.to_row(), history.screened[0].result) for history in histories]
+    replayed = f"{strategy.sampler}, seed {strategy.seed}, of {content_hash(repr(first))[:8]}"
+    environment = histories[0].environment | {"replayed": replayed}
+    rooflines = {history.problem: history.roofline_us for history in histories}
+    with Store(out) as store:
+        store.require_environment(environment)
+        searches = strategy.searches(
+            {history.problem: recorded_spaces(history) for history in histories},
+            histories[0].hardware,
+            lambda problem: store.study(problem, environment, rooflines[problem]),
+        )
+        run_searches(searches, [RecordedEvaluator(histories)], progress)
+    return [
+        Replayed(h, search.study.history) for h, search in zip(histories, searches, strict=True)
+    ]
+
+
+def _unpack(histories: Sequence[History], out: Path) -> pa.Table:
+    """Tell Optuna every trial again. What an earlier call wrote is kept."""
+    with Store(out) as store:
+        whole = {history.problem: history for history in histories}
+        for held in store.histories:
+            known = whole[held.problem].screened if held.problem in whole else []
+            if held.screened != known[: len(held.screened)]:
+                raise TiletuneError(_ANOTHER_STUDY.format(out))
+        for history in histories:
+            study = store.study(history.problem, history.environment, history.roofline_us)
+            sampler = ListSampler(recorded_spaces(history), ())
+            for record in history.screened[len(study.history.screened) :]:
+                sampler.suggest(trial := study.ask(sampler), config_from_key(record.kernel.config))
+                study.tell(trial, record.kernel, record.result)
+            for final in history.finals[len(study.history.finals) :]:
+                study.add_final(final)
+            for kernel, kernel_hash in history.target_hashes.items():
+                study.add_target_hash(kernel, kernel_hash)
+        tables.write_tables(store.histories, out)
+        return tables.best_table(store.histories)
+
+
+def _copy(journal: Path, out: Path) -> None:
+    lock = lock_folder(out)
+    try:
+        copy, content = out / JOURNAL_FILE, journal.read_bytes()
+        if copy.exists() and not content.startswith(copy.read_bytes()):
+            raise TiletuneError(_ANOTHER_STUDY.format(out))
+        replace_file(copy, content)
+    finally:
+        lock.release()

@@ -1,0 +1,1 @@
+"""Optuna samplers that choose whole legal configurations."""

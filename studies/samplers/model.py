@@ -1,0 +1,182 @@
+"""Our own sampler: the cost model, corrected by what has been measured."""
+
+import heapq
+import itertools
+import math
+import random
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+from tiletune.space.config import Config
+from tiletune.space.enumeration import Space
+from tiletune.space.ranking import Candidate, candidates, rank
+from tiletune.space.target import Hardware
+from tiletune.studies.samplers.base import Allowance, RowSampler
+from tiletune.studies.samplers.surrogate import Surrogate
+from tiletune.studies.samplers.transfer import Experience, Lesson
+
+# The share of the trials by the end of each round that may build. A round of nvcc takes half a
+# minute however few its kernels, so it gets a second only if the trials fill its files.
+CHEAP_ROUNDS, COSTLY_ROUNDS, LONG_COSTLY_ROUNDS = (0.2, 0.4, 0.6, 0.8), (0.6,), (0.3, 0.6)
+LONG_TRIALS = 400
+LATER_SHARE = 0.1  # of the trials, in each later batch of rows that need no build
+POOL = 600  # the best-ranked kernels, among which the surrogate chooses
+BORROWED = 5  # of each similar problem's fastest rows, whatever the model thinks of them
+RELAUNCHED = 4  # the fastest kernels, whose other launches may be chosen
+BUILD_PRICE = 0.003  # a kernel must promise this much more for each second of its build
+
+
+class ModelSampler(RowSampler):
+    """Works in rounds. The early ones choose among all rows, and the later among built kernels."""
+
+    def __init__(
+        self,
+        spaces: Sequence[Space],
+        hardware: Hardware,
+        experience: Experience,
+        trials: int,
+        seed: int,
+        first: Iterable[Config] = (),
+    ) -> None:
+        super().__init__(spaces, first)
+        self._trials, self._seed = trials, seed
+        self._families = {
+            name: _FamilySearch(space, hardware, experience, trials)
+            for name, space in self.spaces.items()
+        }
+        shares: tuple[float, ...] = CHEAP_ROUNDS
+        if not any(space.family.builds_quickly for space in spaces):
+            shares = COSTLY_ROUNDS if trials < LONG_TRIALS else LONG_COSTLY_ROUNDS
+        self._round_ends = [math.ceil(trials * share) for share in shares]
+
+    def observe(self, config: Config, score_us: float | None) -> None:
+        super().observe(config, score_us)
+        if config.family in self._families:
+            self._families[config.family].observe(config, score_us)
+
+    def _propose(self, allowance: Allowance) -> list[Config]:
+        done = len(self.scores_us)
+        end = next((end for end in self._round_ends if end > done), None)
+        if end is not None and (batch := self._choose(end - done, allowance, may_build=True)):
+            return batch
+        count = math.ceil(self._trials * LATER_SHARE)
+        return self._choose(count, allowance, may_build=False) or self._choose(
+            count, allowance, may_build=True
+        )
+
+    def _choose(self, count: int, allowance: Allowance, may_build: bool) -> list[Config]:
+        """The models of two families need not agree, so an untried family gets a share."""
+        rng = random.Random(f"{self._seed}/{len(self.scores_us)}")
+        streams = [
+            family.hopeful(self.scores_us, allowance.built, may_build, count, rng)
+            for family in self._families.values()
+        ]
+        cheapness = [family.space.family.build_s**-0.5 for family in self._families.values()]
+        offered: list[Iterable[tuple[float, Candidate]]] = [
+            itertools.islice(stream, math.ceil(count * share / sum(cheapness)))
+            for stream, share, family in zip(
+                streams, cheapness, self._families.values(), strict=True
+            )
+            if not family.tried_kernels
+        ]
+        offered.append(heapq.merge(*streams, key=lambda pair: -pair[0]))
+        batch: list[Config] = []
+        left_s = allowance.build_s
+        for _, candidate in itertools.chain.from_iterable(offered):
+            config = candidate.config
+            cost_s = self.spaces[config.family].family.build_s
+            cost_s *= config.kernel_name not in allowance.built
+            if cost_s <= left_s or not (batch or any(self.scores_us.values())):
+                batch.append(config)
+                left_s = max(0, left_s - cost_s)
+            if len(batch) == count:
+                break
+        return batch
+
+
+class _FamilySearch:
+    """One space's candidates, and what has been learned of them."""
+
+    def __init__(
+        self, space: Space, hardware: Hardware, experience: Experience, trials: int
+    ) -> None:
+        self.space, self._hardware, self._experience = space, hardware, experience
+        self.tried_kernels: dict[str, set[Hashable]] = defaultdict(set)  # their launches' effects
+        self._pool = rank([space], hardware, max(POOL, trials))
+        self._surrogate = Surrogate(space)
+        self._lesson = experience.begin(space)
+        self._offered: dict[Config, Candidate] = {}
+        self._estimates: dict[Config, Candidate] = {}  # of legal rows from outside the pool
+        self._unlearned: list[tuple[Config, float]] = []  # an earlier run's, to estimate together
+        self._launches: dict[str, dict[Hashable, Config]] = {}
+
+    def observe(self, config: Config, score_us: float | None) -> None:
+        self.tried_kernels[config.kernel_name].add(self._effect(config))
+        if score_us is not None and config in self._offered:
+            self._lesson.trials.append((self._offered[config], score_us))
+        elif score_us is not None:
+            self._unlearned.append((config, score_us))
+
+    def hopeful(
+        self,
+        tried: dict[Config, float | None],
+        built: set[str],
+        may_build: bool,
+        count: int,
+        rng: random.Random,
+    ) -> Iterator[tuple[float, Candidate]]:
+        """Untried rows for a batch of `count`, the most promising first."""
+        configs = [config for config, _ in self._unlearned]
+        estimated = candidates(self.space, configs, self._hardware)
+        self._lesson.trials += zip(estimated, (us for _, us in self._unlearned), strict=True)
+        self._unlearned.clear()
+
+        near = self._experience.near(self.space, self._lesson)
+        kernels = {c.config.kernel_name: c for c in (*self._pool, *reversed(self._borrow(near)))}
+        options = [
+            candidate
+            for name, candidate in kernels.items()
+            if name not in self.tried_kernels and (may_build or name in built)
+        ]
+        if not (options := options + self._other_launches()):
+            return
+        best_us = min(filter(None, tried.values()), default=None)
+        price = BUILD_PRICE * self.space.family.build_s
+        prices = [price * (c.config.kernel_name not in built) for c in options]
+        lessons = [self._lesson, *near]
+        for choice in self._surrogate.choose(lessons, options, prices, best_us, count, rng):
+            self._offered[choice[1].config] = choice[1]
+            yield choice
+
+    def _borrow(self, near: Sequence[Lesson]) -> list[Candidate]:
+        """Other problems' fastest rows, as far as they are legal here."""
+        fastest = [c.config for lesson in near for c, _ in lesson.digest()[:BORROWED]]
+        return self._estimated(
+            [row for row in fastest if row in self._estimates or self.space.holds(row)]
+        )
+
+    def _other_launches(self) -> list[Candidate]:
+        """Of the fastest kernels that still have some."""
+        ordered = sorted(self._lesson.trials, key=lambda trial: trial[1])
+        kernels = {candidate.config.kernel_name: candidate.config for candidate, _ in ordered}
+        left = filter(None, map(self._untried_launches, kernels.values()))
+        rows = [row for some in itertools.islice(left, RELAUNCHED) for row in some]
+        return self._estimated(rows)
+
+    def _untried_launches(self, kernel: Config) -> list[Config]:
+        """The plainest for each effect."""
+        name = kernel.kernel_name
+        if name not in self._launches:
+            rows = self.space.launches(kernel) if self.space.holds(kernel) else []
+            self._launches[name] = {self._effect(row): row for row in reversed(rows)}
+        tried = self.tried_kernels[name]
+        return [row for effect, row in self._launches[name].items() if effect not in tried]
+
+    def _estimated(self, rows: Sequence[Config]) -> list[Candidate]:
+        """The model is asked once for all that are new."""
+        new = [row for row in rows if row not in self._estimates]
+        self._estimates.update(zip(new, candidates(self.space, new, self._hardware), strict=True))
+        return [self._estimates[row] for row in rows]
+
+    def _effect(self, config: Config) -> Hashable:
+        return self.space.family.launch_effect(config, self.space.problem, self._hardware)

@@ -1,0 +1,1 @@
+"""Scheduling the searches of many problems, and their final comparisons."""

@@ -1,0 +1,1 @@
+"""Keeping studies: the journal, PostgreSQL, the tables and recordings."""

@@ -1,0 +1,132 @@
+"""The Parquet tables of a run. docs/tables.md is the reference for their columns."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+import tiletune
+from tiletune.formats import run_folder as table_format
+from tiletune.formats.encoders import ENCODERS
+from tiletune.space.problem import Problem
+from tiletune.studies.records import History, KernelRecord, TrialRecord
+from tiletune.system.atomic_files import replace_file
+
+Row = dict[str, Any]
+
+
+def _columns(*groups: tuple[pa.DataType, str]) -> list[pa.Field]:
+    return [pa.field(name, kind) for kind, names in groups for name in names.split()]
+
+
+_TEXT, _INT, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+_PROBLEM = _columns(
+    (_TEXT, "problem name"),
+    (_INT, "m n k"),
+    (_TEXT, "dtype layout"),
+    (_INT, "batch"),
+    (_REAL, "alpha beta"),
+    (_FLAG, "bias"),
+    (_INT, "groups"),
+    (_TEXT, "sizes side fill diag"),
+    (_FLAG, "trans conj"),
+    (_TEXT, "scales"),
+    (_FLAG, "fast_accum"),
+    (_TEXT, "expert_counts"),
+    (_REAL, "weight"),
+    (_TEXT, "arch family"),
+)
+_KERNEL = _columns(
+    (_TEXT, "config kernel kernel_hash"),
+    (_INT, "registers spill_bytes trial"),
+    (_FLAG, "measured"),
+    (_REAL, "time_us time_low_us time_high_us tflops roofline_share error"),
+    (_INT, "samples clock_mhz"),
+    (_TEXT, "throttle device"),
+)
+_BEST = _columns(
+    (_TEXT, "baseline"),
+    (_REAL, "baseline_us baseline_error speedup"),
+    (_FLAG, "baseline_faster"),
+    (_TEXT, "target_hash"),
+)
+_TRIALS = _columns((_TEXT, "status message"), (_REAL, "drift cost_s"))
+
+
+def best_table(histories: Sequence[History]) -> pa.Table:
+    """A row for each problem that has a working kernel."""
+    rows = []
+    for history in histories:
+        if (winner := history.winner) is None:
+            continue
+        row = _trial_row(history, winner)
+        row["target_hash"] = history.target_hashes.get(winner.kernel.kernel)
+        if history.final and (baseline := history.final.comparison.baseline):
+            row["baseline"] = history.final.comparison.baseline_name
+            row["baseline_us"], row["baseline_error"] = baseline.time_us, baseline.error
+            row["speedup"] = history.final.comparison.speedup(winner.result)
+            row["baseline_faster"] = row["speedup"] < 1
+        rows.append(row)
+    return _table(rows, _BEST, histories[0].environment if histories else {})
+
+
+def trials_table(histories: Sequence[History]) -> pa.Table:
+    rows = [_trial_row(history, trial) for history in histories for trial in history.trials]
+    return _table(rows, _TRIALS, histories[0].environment if histories else {})
+
+
+def predicted_table(
+    choices: Mapping[Problem, KernelRecord], environment: Mapping[str, str]
+) -> pa.Table:
+    """The columns of `best_table`, with every measurement null."""
+    rows = [
+        _kernel_row(problem, kernel, environment)
+        | {"measured": False, "target_hash": kernel.kernel_hash}
+        for problem, kernel in choices.items()
+    ]
+    return _table(rows, _BEST, environment)
+
+
+def write_table(table: pa.Table, path: Path) -> None:
+    replace_file(path, ENCODERS["parquet"](table))
+
+
+def write_tables(histories: Sequence[History], folder: Path) -> None:
+    write_table(trials_table(histories), folder / table_format.TRIALS_FILE)
+    write_table(best_table(histories), folder / table_format.BEST_FILE)
+
+
+def _kernel_row(problem: Problem, kernel: KernelRecord, environment: Mapping[str, str]) -> Row:
+    return {**problem.to_row(), "arch": environment["arch"], **asdict(kernel)}
+
+
+def _trial_row(history: History, trial: TrialRecord) -> Row:
+    result = trial.result
+    row = _kernel_row(history.problem, trial.kernel, history.environment) | vars(result)
+    row |= {"trial": trial.number, "status": str(result.status), "measured": result.ok}
+    row["device"] = history.environment["device"]
+    if result.ok:
+        row["time_us"], row["samples"] = result.time_us, len(result.samples_us)
+        row["time_low_us"], row["time_high_us"] = result.interval_us
+        row["tflops"] = history.problem.flops / result.time_us / 1e6
+        row["roofline_share"] = history.roofline_us / result.time_us
+    return row
+
+
+def _table(rows: list[Row], extra: list[pa.Field], environment: Mapping[str, str]) -> pa.Table:
+    """Each family brings its own axes; a row has nulls for those of the others."""
+    axes: dict[str, pa.DataType] = {}
+    for row in rows:
+        row.update(row["axes"])
+        for name, value in row["axes"].items():
+            axes.setdefault(name, {bool: _FLAG, int: _INT}.get(type(value), _TEXT))
+    metadata = {
+        table_format.VERSION_KEY: str(table_format.FORMAT_VERSION),
+        "tiletune.version": tiletune.__version__,
+        table_format.ENVIRONMENT_KEY: json.dumps(environment),
+    }
+    schema = pa.schema([*_PROBLEM, *axes.items(), *_KERNEL, *extra], metadata=metadata)
+    return pa.Table.from_pylist(rows, schema=schema)

@@ -1,0 +1,188 @@
+"""A whole run: from problems to tables."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+
+from tiletune.codegen.cache import Cache
+from tiletune.errors import TiletuneError
+from tiletune.formats.run_folder import PREDICTED_FILE
+from tiletune.runner.backends import ClusterSite, Site, require_extra
+from tiletune.runner.evaluator import LiveEvaluator
+from tiletune.space.problem import Problem
+from tiletune.space.rules import Rule
+from tiletune.space.user.overrides import UserSpace
+from tiletune.studies.search.progress import Progress
+from tiletune.studies.search.scheduler import run_searches
+from tiletune.studies.search.strategy import Strategy
+from tiletune.studies.storage import tables
+from tiletune.studies.storage.backend import Log
+from tiletune.studies.storage.resume import changed_kernel, describe_spaces
+from tiletune.studies.storage.store import Store, Study, lock_folder
+from tiletune.studies.tuning import messages
+from tiletune.studies.tuning.request import Request, find_spaces
+from tiletune.studies.tuning.target_builds import build_for_target
+from tiletune.studies.tuning.without_gpu import predict_winners
+
+Preface = Callable[[Mapping[Problem, TiletuneError]], Sequence[str]]
+"""Is told which problems cannot be tuned here. It raises, or gives the run's opening lines."""
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    """The outcome for the problems that were asked for.
+
+    Attributes:
+        best: A row for each problem that has a working kernel.
+        trials: A row for each trial, failures included. It is empty without a GPU.
+        out: The folder that holds the study and the tables.
+        measured: False if there was no GPU, and `best` is only the cost model's choice.
+    """
+
+    best: pd.DataFrame
+    trials: pd.DataFrame
+    out: Path
+    measured: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A `TuneResult` before pandas."""
+
+    best: pa.Table
+    trials: pa.Table
+    out: Path
+    measured: bool
+
+
+def tune(
+    problems: Problem | Iterable[Problem],
+    *,
+    arch: str = "auto",
+    out: str | os.PathLike[str] | None = None,
+    family: str | None = None,
+    rules: Iterable[Rule] = (),
+    trials: int | None = None,
+    time_s: float | None = None,
+    sampler: str = "model",
+    seed: int = 0,
+    warm_start: str | os.PathLike[str] | None = None,
+    require_gpu: bool = False,
+    device: str | None = None,
+    scheduler: str | None = None,
+    storage: str | None = None,
+) -> TuneResult:
+    """Find the fastest correct kernel for each problem. The same call again resumes.
+
+    Args:
+        arch: The architecture to deploy on, such as `sm80`; `auto` is the GPU that is here.
+        out: The folder for the study and tables; by default `tune-out/<problem>-<arch>`.
+        family: The kind of kernel; by default the first that can serve each problem.
+        rules: Further rules, made with `rule` or `problem_rule`, that every kernel must pass.
+        trials: The configurations to time for each problem. Without it, the search decides.
+        time_s: Seconds after which a problem that has a working kernel gets no more trials.
+        sampler: `model` is ours; the others are `tpe`, `random` and `grid`.
+        warm_start: The folder of an earlier run, whose times the search learns from.
+        require_gpu: Raise without a GPU, where the default is to rank by the cost model.
+        device: Among GPUs of several models, use those with this in their name.
+        scheduler: The address of a Dask scheduler, whose workers then build and time.
+        storage: A `postgresql://` URL, where the study is kept as well as in `out`.
+
+    Raises:
+        TiletuneError: The input is bad, or something that the run needs is missing.
+    """
+    request = Request(
+        problems=(problems,) if isinstance(problems, Problem) else tuple(problems),
+        arch=arch,
+        out=None if out is None else Path(out),
+        families=() if family is None else (family,),
+        user=UserSpace.of_rules(rules),
+        strategy=Strategy(trials, sampler, seed, (Path(warm_start),) if warm_start else ()),
+        time_s=time_s,
+        require_gpu=require_gpu,
+        device=device,
+        scheduler=scheduler,
+        storage=storage,
+    )
+    outcome = run(request, Progress())
+    frames = outcome.best.to_pandas(), outcome.trials.to_pandas()
+    return TuneResult(*frames, outcome.out, outcome.measured)
+
+
+def refuse_any(refused: Mapping[Problem, TiletuneError]) -> Sequence[str]:
+    for error in refused.values():
+        raise error
+    return ()
+
+
+def run(request: Request, progress: Progress, preface: Preface = refuse_any) -> Outcome:
+    """Check everything that can be refused, and only then touch the folder or the compiler."""
+    with ExitStack() as stack:
+        site = Site(stack, progress.note)
+        if request.scheduler is not None:
+            site = ClusterSite(stack, progress.note, request.scheduler)
+        machine = site.machine(request.arch, request.require_gpu, request.device)
+        spaces, refused = find_spaces(request, machine)
+        lines = preface(refused)
+        cache = Cache()
+        builder = site.builder(cache, *machine.builds_for)
+        environment = machine.environment(builder.toolchain)
+        database = _database(request.storage, environment, progress, stack)
+        kinds = "-".join(sorted({problem.kind for problem in spaces}))
+        out = request.out or Path("tune-out", f"{kinds}-{machine.target.arch}")
+        for line in (*messages.setting(machine, cache), *lines):
+            progress.note(line)
+        if request.time_s is not None:
+            progress.deadline = time.monotonic() + request.time_s
+        progress.builds = builder.counts
+
+        if machine.device is None:
+            stack.callback(lock_folder(out).release)
+            winners = predict_winners(spaces, machine.hardware, builder, machine.target.capability)
+            best = tables.predicted_table(winners, environment)
+            tables.write_table(best, out / PREDICTED_FILE)
+            return Outcome(best, tables.trials_table([]), out, measured=False)
+
+        store = stack.enter_context(Store(out))
+        store.require_environment(environment)
+        if database is not None:
+            store.mirror(database)
+        described = {problem: describe_spaces(legal) for problem, legal in spaces.items()}
+        for problem, space in described.items():
+            store.require_space(problem, space)
+        histories = [history for history in store.histories if history.problem in spaces]
+        if changes := changed_kernel(histories, builder, machine.device.capability):
+            raise store.refusal("the study", changes)
+
+        def open_study(problem: Problem) -> Study:
+            roofline_us = machine.hardware.roofline_us(problem)
+            return store.study(problem, environment, roofline_us, described[problem])
+
+        searches = request.strategy.searches(spaces, machine.hardware, open_study)
+        evaluators = [LiveEvaluator(builder, worker) for worker in site.workers(machine, cache)]
+        run_searches(searches, evaluators, progress)
+        studies = [search.study for search in searches]
+        other_builder = partial(site.builder, cache, machine.target.capability, None)
+        build_for_target(studies, machine.target, builder, other_builder, progress.note)
+        histories = [study.history for study in studies]
+        for line in messages.disturbances(histories):
+            progress.note(line)
+        return Outcome(tables.best_table(histories), tables.trials_table(histories), out, True)
+
+
+def _database(
+    url: str | None, environment: dict[str, str], progress: Progress, stack: ExitStack
+) -> Log | None:
+    if url is None:
+        return None
+    require_extra("psycopg", "postgres", "--storage")
+    from tiletune.studies.storage.postgres import Database
+
+    return stack.enter_context(closing(Database(url, environment, progress.note)))

@@ -1,0 +1,35 @@
+"""Winners timed on a newer GPU are built once more, so that they run on the target."""
+
+from collections.abc import Callable, Sequence
+
+from tiletune.codegen.artifact import Artifact
+from tiletune.errors import TiletuneError
+from tiletune.runner.evaluator import Builds
+from tiletune.space.families import config_from_key
+from tiletune.space.target import Target
+from tiletune.studies.storage.study import Study
+
+
+def build_for_target(
+    studies: Sequence[Study],
+    target: Target,
+    builder: Builds,
+    other_builder: Callable[[], Builds],
+    note: Callable[[str], None],
+) -> None:
+    """`other_builder` is called if the run's own nvcc does not know the target."""
+    if target.capability not in builder.toolchain.nvcc.capabilities:
+        try:
+            builder = other_builder()
+        except TiletuneError as error:
+            note(f"The winners were not built for {target.arch}: {error}")
+            return
+    winners = [(study, study.history.winner) for study in studies]
+    configs = {study: config_from_key(won.kernel.config) for study, won in winners if won}
+    futures = builder.submit(configs.values(), target.capability)
+    for study, future in zip(configs, futures, strict=True):
+        built = future.result()
+        if isinstance(built, Artifact):
+            study.add_target_hash(built.name, built.hash)
+        else:
+            note(f"{built.name} does not build for {target.arch}: {built.message}")

@@ -1,0 +1,52 @@
+"""A bundle's `dispatch.txt`, which codegen/templates/bundle/contents.h reads."""
+
+import itertools
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from tiletune.export.routes import Product, Route
+from tiletune.formats.run_folder import FORMAT_VERSION
+from tiletune.serving.library import flags
+from tiletune.space.config import MOST_LAUNCH_AXES
+from tiletune.space.dtypes import DTYPES
+from tiletune.space.problem import MAX_EXTENT
+
+Builds = Mapping[str, Mapping[int, tuple[str, str | None]]]  # kernel, capability: library, image
+
+
+def dispatch_text(
+    device: str, files: Mapping[str, bytes], builds: Builds, products: Sequence[Product]
+) -> bytes:
+    records: list[Sequence[object]] = [("device", *device.split())]
+    records += [("file", name, zlib.adler32(content)) for name, content in files.items()]
+    for kernel, by_capability in builds.items():
+        records.append(("kernel", kernel))
+        for capability, (library, image) in by_capability.items():
+            records.append(("build", capability, library, image or "-"))
+    places = {kernel: place for place, kernel in enumerate(builds)}
+    for product in products:
+        records += _product_records(product, places)
+    body = "".join("\n" + " ".join(map(str, record)) for record in records).encode() + b"\n"
+    return f"tiletune {FORMAT_VERSION} {zlib.adler32(body)}".encode() + body
+
+
+def _product_records(product: Product, places: Mapping[str, int]) -> Iterator[Sequence[object]]:
+    one = product.problem.row_major
+    dtype, count = DTYPES[one.dtype], one.groups or one.batch
+    described = (one.kind, one.dtype, one.layout, flags(one), *product.extents, count)
+    yield "product", *described, dtype.size, dtype.output_size, *itertools.chain(*one.sizes)
+    for route in product.routes:
+        span = (1, MAX_EXTENT) if one.sizes else (route.first, route.last)
+        options = (*route.config.launch_options, *[0] * MOST_LAUNCH_AXES)[:MOST_LAUNCH_AXES]
+        kernel = places[route.config.kernel_name]
+        yield "plan", *span, route.multiple, kernel, _faster_vendor(route), *map(int, options)
+
+
+def _faster_vendor(route: Route) -> str:
+    """Every baseline was timed from a graph; but those of groups were told sizes on the host."""
+    if route.timing is None or route.timing.problem.kind == "grouped":
+        return "-"
+    row = route.timing.row
+    named = re.fullmatch(r"[A-Za-z0-9_]+", str(row["baseline"]))
+    return named[0] if named and row["baseline_faster"] else "-"

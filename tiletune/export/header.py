@@ -1,0 +1,105 @@
+"""The CUTLASS winners as a C++ header, for engines that build their own CUTLASS."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from tiletune.codegen.render import TEMPLATES, render_text
+from tiletune.errors import TiletuneError
+from tiletune.export.routes import Product, Route, plan_products
+from tiletune.export.winners import Tuned
+from tiletune.space.config import Config
+from tiletune.space.families import find_family
+from tiletune.space.problem import MAX_EXTENT, Problem
+
+FAMILY_TEMPLATE = "header.j2"  # beside the template of a family whose kernels are C++ types
+
+
+def cutlass_header(tuned: Tuned) -> tuple[bytes, list[str]]:
+    """The header, and why any winners are not in it."""
+    templates = {w.config.family: _template(w.config.family) for w in tuned.winners}
+    left_out = [
+        f"{winner.problem}: a {winner.config.family} kernel is no CUTLASS type"
+        for winner in tuned.winners
+        if not templates[winner.config.family]
+    ]
+    if len(left_out) == len(tuned.winners):
+        raise TiletuneError(
+            f"no winner can go in a header ({left_out[0]}); tune with --family cutlass2x or "
+            f"cutlass3x, or export a bundle"
+        )
+    functions: dict[str, list[tuple[str, list[tuple[str, Config]]]]] = defaultdict(list)
+    used: dict[Config, None] = {}
+    kept = tuned.keeping(winner for winner in tuned.winners if templates[winner.config.family])
+    for product in plan_products(kept):
+        branches = list(_branches(product))
+        functions[_function(product.problem.row_major)].append((_shape(product), branches))
+        used |= dict.fromkeys(config for _, config in branches)
+
+    launches: Counter[str] = Counter()
+    choices, families = {}, defaultdict(list)
+    for config in used:
+        launches[config.kernel_name] += 1
+        choices[config] = f"{config.kernel_name}_{launches[config.kernel_name]}"
+        families[templates[config.family]].append(config)
+    text = render_text(
+        "bundle/kernels.cuh.j2",
+        arch=tuned.target.arch,
+        templates=templates,
+        families=families,
+        choices=choices,
+        functions=functions,
+    )
+    return text.encode(), left_out
+
+
+def _template(family: str) -> str | None:
+    name = Path(find_family(family).template).with_name(FAMILY_TEMPLATE)
+    return str(name) if not name.is_absolute() and (TEMPLATES / name).is_file() else None
+
+
+def _function(problem: Problem) -> str:
+    """A name that says all that the sizes do not."""
+    notes = {
+        f"{problem.groups}experts": problem.has_experts,
+        f"{problem.groups}sizes": problem.sizes,
+        f"batch{problem.batch}": problem.batch > 1,
+        "bias": problem.bias,
+        "beta": problem.beta,
+        f"{problem.side}_{problem.fill}_{problem.diag}": problem.side,
+        "conj": problem.conj,
+        f"{problem.scales}_scales": problem.scales,
+        "fast_accum": problem.fast_accum,
+    }
+    return "_".join([problem.kind, problem.dtype, problem.layout, *filter(notes.get, notes)])
+
+
+def _shape(product: Product) -> str:
+    return " && ".join(
+        f"{side} == {extent or product.free_side}"
+        for side, extent in zip("mnk", product.extents, strict=True)
+        if side != product.free_side
+    )
+
+
+def _branches(product: Product) -> Iterator[tuple[str, Config]]:
+    size = product.free_side
+    if size is None:
+        yield "true", product.routes[0].config
+        return
+    buckets = [route for route in product.routes if not route.timing]
+    for route in product.routes:
+        bucket = next((each for each in buckets if each.holds(route.last)), None)
+        if not (route.timing and bucket and bucket.config == route.config):
+            yield _condition(size, route), route.config
+
+
+def _condition(size: str, route: Route) -> str:
+    if route.first == route.last:
+        return f"{size} == {route.last}"
+    terms = {
+        f"{size} >= {route.first}": True,
+        f"{size} <= {route.last}": route.last < MAX_EXTENT,
+        f"{size} % {route.multiple} == 0": route.multiple > 1,
+    }
+    return " && ".join(filter(terms.get, terms))

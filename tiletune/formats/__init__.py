@@ -1,0 +1,1 @@
+"""The layout and the versions of what tiletune stores."""

@@ -1,0 +1,1 @@
+"""Adapters that put a table's kernels into other libraries' models."""

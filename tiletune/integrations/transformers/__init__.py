@@ -1,0 +1,1 @@
+"""Swapping a table's kernels into a Transformers model."""
