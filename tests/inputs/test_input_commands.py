@@ -67,6 +67,13 @@ def test_what_the_target_cannot_run_is_skipped(asked, tmp_path):
     assert "Skipped gemm: no legal kernel for gemm 16x64x64 e4m3" in preface
 
 
+def test_alpha_and_beta_replace_a_files_values_only_when_given(asked, tmp_path):
+    save(tmp_path / "list", "m,n,k,alpha,beta\n16,64,64,2,1\n")
+    words = "--shapes list --arch sm80"
+    assert asked(words)[0] == [Problem.gemm(16, 64, 64, alpha=2, beta=1)]
+    assert asked(f"{words} --alpha 1 --beta 0")[0] == [Problem.gemm(16, 64, 64)]
+
+
 def test_counts_also_go_with_a_shape(asked, tmp_path):
     save(tmp_path / "counts", "7,1")
     problems, _ = asked("--problem grouped --shape 8x64x64 --groups 2 --expert-counts counts")

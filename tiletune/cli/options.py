@@ -69,8 +69,8 @@ Layout = Annotated[
     ),
 ]
 Bias = Annotated[bool, _option("--bias", None, "Add a vector to every row (gemm).")]
-Alpha = Annotated[float, _option("--alpha", "X", "The factor of the product; default: 1.")]
-Beta = Annotated[float, _option("--beta", "X", "The factor of C; default: 0.")]
+Alpha = Annotated[float | None, _option("--alpha", "X", "The factor of the product; default: 1.")]
+Beta = Annotated[float | None, _option("--beta", "X", "The factor of C; default: 0.")]
 Side = Annotated[str | None, _option("--side", "SIDE", "left (default) or right (trmm).")]
 Fill = Annotated[str | None, _option("--fill", "FILL", "lower (default) or upper (trmm).")]
 Diag = Annotated[str | None, _option("--diag", "DIAG", "nonunit (default) or unit (trmm).")]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tiletune.inputs.reading import Reading
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
-_DEFAULTS = {"batch": 1, "alpha": 1.0, "beta": 0.0, "tp": 1, "ep": 1}
+_DEFAULTS = {"batch": 1, "tp": 1, "ep": 1}
 
 
 def run(
@@ -35,8 +35,8 @@ def run(
     dtype: o.Dtype = None,
     layout: o.Layout = None,
     bias: o.Bias = False,
-    alpha: o.Alpha = 1.0,
-    beta: o.Beta = 0.0,
+    alpha: o.Alpha = None,
+    beta: o.Beta = None,
     side: o.Side = None,
     fill: o.Fill = None,
     diag: o.Diag = None,
