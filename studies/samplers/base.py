@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
@@ -27,6 +27,36 @@ class Allowance:
     trials: int
     built: set[str]
     build_s: float
+
+
+def axis_parameters(space: Space) -> dict[str, BaseDistribution]:
+    """Return an Optuna parameter for each axis that has several values.
+
+    A stored study may not change a parameter's list of choices, though it may change a range. So
+    numbers are ranges, and a list of words has its choices in its name, after the axis's own.
+    """
+    parameters: dict[str, BaseDistribution] = {}
+    for axis in space.family.config_type.names("axis", "launch"):
+        choices: Any = space.axes[axis]
+        if len(choices) == 1:
+            continue
+        if all(isinstance(choice, bool) for choice in choices):
+            parameters[axis] = CategoricalDistribution((False, True))
+        elif all(isinstance(choice, int) for choice in choices):
+            parameters[axis] = IntDistribution(min(choices), max(choices))
+        else:
+            name = f"{axis} of {'/'.join(map(str, choices))}"
+            parameters[name] = CategoricalDistribution(choices)
+    return parameters
+
+
+def trial_parameters(
+    spaces: Sequence[Space], config: Config
+) -> tuple[dict[str, Any], dict[str, BaseDistribution]]:
+    """Return the Optuna parameters and distributions under which a configuration is stored."""
+    space = next(space for space in spaces if space.family.name == config.family)
+    distributions = axis_parameters(space)
+    return {name: getattr(config, name.partition(" ")[0]) for name in distributions}, distributions
 
 
 class RowSampler(BaseSampler):

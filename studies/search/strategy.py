@@ -12,6 +12,7 @@ from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
 from tiletune.space.problem import Problem
 from tiletune.space.target import Hardware
+from tiletune.studies.records import History
 from tiletune.studies.samplers.base import RowSampler
 from tiletune.studies.samplers.model import ModelSampler
 from tiletune.studies.samplers.plain import ListSampler, TpeSampler, every_row, shuffled_rows
@@ -50,10 +51,11 @@ class Strategy:
         spaces: Mapping[Problem, Sequence[Space]],
         hardware: Hardware,
         open_study: Callable[[Problem], Study],
+        earlier: Sequence[History] = (),
     ) -> list[Search]:
         """One for each problem, in order. An earlier winner for the same problem is tried first."""
         experience, winners = Experience(), defaultdict(list)
-        for histories in map(load_histories, self.warm_start):
+        for histories in (earlier, *map(load_histories, self.warm_start)):
             experience.remember(histories)
             for history in histories:
                 if history.winner and (config := history.winner.kernel.known_config):
