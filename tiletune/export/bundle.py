@@ -1,12 +1,11 @@
-"""Writing a bundle."""
+"""Builds a bundle: the kernels of a run, their dispatch table, and a C library."""
 
 import hashlib
 import json
 import os
-import secrets
-import shutil
 import subprocess
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,17 +19,17 @@ from tiletune.codegen.toolchain import find_host_compiler
 from tiletune.errors import TiletuneError
 from tiletune.export.binaries import build_all, require_as_timed
 from tiletune.export.budget import within_budget
+from tiletune.export.bundle_folder import require_bundle_folder, write_bundle_files
 from tiletune.export.dispatch_file import Builds, dispatch_text
 from tiletune.export.gaps import fill_gaps
 from tiletune.export.routes import plan_products
 from tiletune.export.winners import Tuned, read_tuned
 from tiletune.formats.encoders import ENCODERS
 from tiletune.formats.run_folder import BEST_FILE, FORMAT_VERSION, find_table
-from tiletune.serving.bundle import DISPATCH_FILE, LIBRARY_FILE, MANIFEST_FILE, is_bundle
+from tiletune.serving.bundle import DISPATCH_FILE, LIBRARY_FILE, MANIFEST_FILE
 from tiletune.space.config import Config
 from tiletune.space.families import find_family
 from tiletune.studies.storage.recovery import catch_up
-from tiletune.system.atomic_files import replace_file
 
 _HEADER, _LIBRARY_SOURCE = "include/tiletune.h", "sources/libtiletune.cpp"
 _FIXED_SOURCES = {
@@ -39,8 +38,6 @@ _FIXED_SOURCES = {
     "example.c": "bundle/example.c.j2",
 }
 _LIBRARY_FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-s")
-_ENTRIES = {"kernels", "sources", "include", "lib", "example.c", "example"}
-_ENTRIES |= {BEST_FILE, DISPATCH_FILE, MANIFEST_FILE}
 
 
 def export_bundle(
@@ -49,7 +46,9 @@ def export_bundle(
     *,
     max_kernels: int | None = None,
 ) -> Path:
-    """As `tune export --format bundle`, which cannot know a family from `add_family`.
+    """Export a run as a bundle, as `tune export --format bundle` does.
+
+    Unlike the command, it also knows the families that this program added with `add_family`.
 
     Args:
         run: The folder of a run, or its `best.parquet`.
@@ -64,15 +63,15 @@ def export_bundle(
     tuned, folder = read_tuned(source), source.with_name("bundle") if out is None else Path(out)
     if max_kernels is not None:
         tuned = within_budget(tuned, max_kernels)
-    write_bundle(tuned, folder, note=lambda line: None)
+    write_bundle(tuned, folder, note=lambda line: warnings.warn(line, stacklevel=4))
     return folder
 
 
 def write_bundle(tuned: Tuned, out: Path, note: Callable[[str], None]) -> str:
-    """Put a bundle in the place of `out`, whole or not at all, and say what it holds."""
-    _require_replaceable(out)
+    """Write a bundle to the folder `out`, and return a sentence on what it holds."""
+    require_bundle_folder(out)
     require_as_timed(tuned, [winner.config for winner in tuned.winners])  # before any new timing
-    tuned = fill_gaps(tuned, note)
+    tuned = fill_gaps(tuned, lambda line: None)
     chosen, products = tuned.winners, plan_products(tuned)
     configs = {r.config.kernel_name: r.config for product in products for r in product.routes}
     built = build_all(tuned, list(configs.values()))
@@ -87,7 +86,9 @@ def write_bundle(tuned: Tuned, out: Path, note: Callable[[str], None]) -> str:
         "tiletune_version": tiletune.__version__,
         "sha256": {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)},
     }
-    _replace_folder(out, files | {MANIFEST_FILE: json.dumps(manifest, indent=1).encode() + b"\n"})
+    files[MANIFEST_FILE] = json.dumps(manifest, indent=1).encode() + b"\n"
+    for path, kept in write_bundle_files(out, files).items():
+        note(f"{path} was not as tiletune wrote it, and is kept as {kept.name}.")
 
     return (
         f"{_counted(len(configs), 'kernel')} for {_counted(len(chosen), 'problem')}, built for "
@@ -101,7 +102,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _binaries(built: Mapping[int, Mapping[str, Artifact]]) -> tuple[dict[str, bytes], Builds]:
-    """They keep the cache's names, the hashes of their bytes, which a loader cannot confuse."""
+    """Collect the binaries. Each is named by its hash, so that a loader cannot confuse two."""
     files: dict[str, bytes] = {}
     builds: dict[str, dict[int, tuple[str, str | None]]] = defaultdict(dict)
 
@@ -148,30 +149,3 @@ def _compile_library(files: Mapping[str, bytes]) -> bytes:
                 f"Run `tune doctor`"
             )
         return Path(folder, library).read_bytes()
-
-
-def _require_replaceable(out: Path) -> None:
-    if not out.exists():
-        return
-    present = {entry.name for entry in out.iterdir()} if out.is_dir() else {out.name}
-    if foreign := present - (_ENTRIES if is_bundle(out) else set()):
-        raise TiletuneError(
-            f"{out} exists, and {min(foreign)} is no part of a bundle; give --out a new folder"
-        )
-
-
-def _replace_folder(out: Path, files: Mapping[str, bytes]) -> None:
-    out = out.resolve()
-    draft, old = (out.with_name(f".{out.name}.{secrets.token_hex(4)}.tmp") for _ in range(2))
-    try:
-        for name, content in files.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            replace_file(draft / name, content)
-        if out.exists():
-            out.rename(old)
-        draft.rename(out)
-    finally:
-        if old.exists() and not out.exists():
-            old.rename(out)
-        for leftover in (draft, old):
-            shutil.rmtree(leftover, ignore_errors=True)
