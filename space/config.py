@@ -1,11 +1,11 @@
-"""One choice from a family's space."""
+"""The base class of every family's configuration, and the marks for its fields."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cache, cached_property
 from typing import Any, ClassVar, Self
 
@@ -14,22 +14,38 @@ Value = int | str | bool | None
 MOST_LAUNCH_AXES = 8  # tiletune_arguments::options
 
 
-def axis() -> Any:
+def given(*, absent: object = MISSING) -> Any:
+    """Marks a field that the problem decides. Only a field with `absent` needs the mark."""
+    return _field("given", absent)
+
+
+def axis(*, absent: object = MISSING) -> Any:
     """Marks a field that the search chooses, and that is compiled into the kernel."""
-    return field(metadata={"role": "axis"})
+    return _field("axis", absent)
 
 
-def launch_axis() -> Any:
+def launch_axis(*, absent: object = MISSING) -> Any:
     """Marks an integer field that the search chooses, and that is passed at each launch."""
-    return field(metadata={"role": "launch"})
+    return _field("launch", absent)
+
+
+def _field(role: str, absent: object) -> Any:
+    if absent is MISSING:
+        return field(metadata={"role": role})
+    # Unlike a plain default, a factory leaves no class attribute for the enumeration to find.
+    return field(default_factory=lambda: absent, metadata={"role": role, "absent": absent})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """Everything that decides a kernel and its launch. Each family has its own subclass.
 
-    Unmarked fields are given by the problem. No field has a default, since the enumeration
+    Unmarked fields are given by the problem. No field has a plain default, since the enumeration
     relies on an unset field raising `AttributeError`.
+
+    A field that is added to a released family declares `absent=`: the value at which the kernel
+    behaves as it did before the field existed. At that value the field is left out of `key` and
+    `kernel_name`, and the constructor fills it in. So stored configurations keep their names.
     """
 
     family: ClassVar[str]
@@ -41,6 +57,12 @@ class Config:
     def names(cls, *roles: str) -> tuple[str, ...]:
         """The fields with one of these roles (`given`, `axis`, `launch`), in order."""
         return tuple(f.name for f in fields(cls) if f.metadata.get("role", "given") in roles)
+
+    @classmethod
+    @cache
+    def absent_values(cls) -> Mapping[str, Value]:
+        """The fields that declare `absent=`, with those values."""
+        return {f.name: f.metadata["absent"] for f in fields(cls) if "absent" in f.metadata}
 
     def values(self, *roles: str) -> dict[str, Value]:
         """The fields with one of these roles, or all of them."""
@@ -80,4 +102,6 @@ class Config:
         return tuple(getattr(self, name) for name in self.names("launch"))
 
     def _json(self, values: Mapping[str, Value]) -> str:
+        if absent := self.absent_values():
+            values = {k: v for k, v in values.items() if k not in absent or v != absent[k]}
         return json.dumps({"family": self.family, **values}, sort_keys=True, separators=(",", ":"))

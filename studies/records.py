@@ -81,6 +81,8 @@ class History:
     Attributes:
         environment: The target, device and toolchain that every time in it belongs to.
         target_hashes: For a winner's name, the hash of its build for the target.
+        earlier: The problem's studies from before an upgrade or a driver update, the oldest
+            first. Their times may steer a search, and are never ranked with this study's.
     """
 
     problem: Problem
@@ -89,6 +91,7 @@ class History:
     screened: list[TrialRecord] = field(default_factory=list)
     finals: list[Final] = field(default_factory=list)
     target_hashes: dict[str, str] = field(default_factory=dict)
+    earlier: list["History"] = field(default_factory=list)
 
     @property
     def hardware(self) -> Hardware:

@@ -66,7 +66,8 @@ class SavedStudy:
             raise ValueError("a trial is missing or doubled")
         if not (conforms(trial) and _is_timed(trial.result)):
             raise ValueError("a value is impossible")
-        if not trial.kernel.axes.items() <= json.loads(trial.kernel.config).items():
+        config = json.loads(trial.kernel.config)
+        if any(config.get(name, value) != value for name, value in trial.kernel.axes.items()):
             raise ValueError("the axes are not the configuration's")
         self.append(SavedTrial(trial, dict(params), dict(ranges)))
 

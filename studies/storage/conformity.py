@@ -23,7 +23,11 @@ def conforms(value: Any) -> bool:
 def _test(hint: Any) -> Callable[[Any], bool]:
     if dataclasses.is_dataclass(hint):
         hints = get_type_hints(hint)
-        fields = [(each.name, _test(hints[each.name])) for each in dataclasses.fields(hint)]
+        fields = [
+            (each.name, _test(hints[each.name]))
+            for each in dataclasses.fields(hint)
+            if each.name != "earlier"
+        ]
         return lambda value: (
             type(value) is hint and all(test(getattr(value, name)) for name, test in fields)
         )

@@ -1,13 +1,13 @@
 """One problem's study, as a search sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
 import optuna
-from optuna.distributions import distribution_to_json, json_to_distribution
+from optuna.distributions import BaseDistribution, distribution_to_json, json_to_distribution
 from optuna.samplers import BaseSampler
 
 from tiletune.errors import TiletuneError
@@ -64,6 +64,32 @@ class Study:
             self.history.screened.append(saved.record)
         held.distributions = {name: _distribution(text) for name, text in ranges.items()}
         self._optuna.tell(trial, saved.value, saved.state)
+
+    def add_trial(
+        self,
+        params: Mapping[str, Any],
+        distributions: Mapping[str, BaseDistribution],
+        kernel: KernelRecord,
+        result: Result,
+    ) -> None:
+        """Store a finished trial. `params` and `distributions` are as in an `optuna.Trial`."""
+        ranges = {name: distribution_to_json(each) for name, each in distributions.items()}
+        stored = {name: each.to_internal_repr(params[name]) for name, each in distributions.items()}
+        saved = SavedTrial(TrialRecord(len(self._saved.trials), kernel, result), stored, ranges)
+        with self._writer() as logs:
+            for log in logs:
+                log.add_trial(self._name, saved)
+            self._saved.append(saved)
+            self.history.screened.append(saved.record)
+
+    def frozen_trials(self) -> list[optuna.trial.FrozenTrial]:
+        """The stored trials in order, for `optuna.Study.add_trials`."""
+        return [_frozen(trial) for trial in self._saved.trials]
+
+    @property
+    def trial_count(self) -> int:
+        """How much of the problem's budget of trials is spent."""
+        return len(self.history.screened)
 
     def relabel(self, problem: Problem) -> None:
         """Take the name and the weight that the same problem now has."""

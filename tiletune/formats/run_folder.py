@@ -1,4 +1,4 @@
-"""The files in a run's folder, and their format version."""
+"""The files in a run's folder, the versions of what tiletune stores, and reading a table."""
 
 from pathlib import Path
 
@@ -8,14 +8,28 @@ import pyarrow.parquet as pq
 from tiletune.errors import TiletuneError
 from tiletune.space.problem import Problem
 
-FORMAT_VERSION = 1
+# The newest version of each format. A reader takes every version from 1 up to it, and a writer
+# gives the lowest that expresses the content.
+STUDY_FORMAT = 2  # 2: a study that follows an earlier one of the same problem
+TABLE_FORMAT = 1
+RECORDING_FORMAT = 1
+FORMAT_VERSION = 1  # of bundles
+
 VERSION_KEY = "tiletune.format_version"
 ENVIRONMENT_KEY = "tiletune.environment"
+EXPORT_KEY = "tiletune.export"
 
 JOURNAL_FILE = "study.journal"
 TRIALS_FILE = "trials.parquet"
+EARLIER_FILE = "trials.earlier.parquet"
 BEST_FILE = "best.parquet"
 PREDICTED_FILE = "best.predicted.parquet"
+LOCK_FILE = ".lock"
+LAG_FILE = ".tables-lag"  # is there while the tables may be behind the journal
+MEASURED_TABLES = (TRIALS_FILE, EARLIER_FILE, BEST_FILE)
+RUN_FILES = (JOURNAL_FILE, *MEASURED_TABLES, PREDICTED_FILE, LOCK_FILE, LAG_FILE)
+EXPORT_FOLDER = "export"
+MANIFEST_FILE = "bundle.json"  # marks a folder as a bundle, and no run's
 
 _WINNER_COLUMNS = {
     *("problem", "m", "n", "k", "dtype", "layout", "arch", "config", "kernel", "kernel_hash"),
@@ -23,10 +37,11 @@ _WINNER_COLUMNS = {
 }
 
 
-def require_known_format(version: object, path: Path) -> None:
-    if str(version) != str(FORMAT_VERSION):
+def require_known_format(version: object, path: Path | str, newest: int = FORMAT_VERSION) -> None:
+    """Refuse a file whose format version is not between 1 and `newest`."""
+    if str(version) not in map(str, range(1, newest + 1)):
         raise TiletuneError(
-            f"{path} has format version {version}, and this tiletune reads {FORMAT_VERSION}; "
+            f"{path} has format version {version}, and this tiletune reads up to {newest}; "
             f"upgrade tiletune"
         )
 
@@ -44,6 +59,7 @@ def find_table(path: Path, trials: bool = False) -> Path:
 
 
 def read_table(path: Path) -> pa.Table:
+    """Any table that tiletune wrote, with its checksums and its format version checked."""
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             table = file.read()
@@ -56,7 +72,7 @@ def read_table(path: Path) -> pa.Table:
     version = (table.schema.metadata or {}).get(VERSION_KEY.encode())
     if version is None:
         raise TiletuneError(f"{path} has no {VERSION_KEY}; give a table that tiletune wrote")
-    require_known_format(version.decode(errors="replace"), path)
+    require_known_format(version.decode(errors="replace"), path, TABLE_FORMAT)
     return table
 
 
