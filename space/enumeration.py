@@ -116,8 +116,7 @@ def enumerate_space(
     problem, narrowed, user = problem.row_major, narrowed or {}, user or UserSpace()
     if misfit := user.misfit(family):
         raise TiletuneError(misfit)
-    if isinstance(family, HasVariants):
-        family = family.variant(problem, target, {**user.axes, **narrowed})
+    family = family.variant(problem, target, {**user.axes, **narrowed})
     axes = dict(user.applied_to(family.axes(problem, target)))
     axes |= {name: values for name, values in narrowed.items() if name in axes}
     _refuse_too_many(family, axes)

@@ -1,9 +1,10 @@
 """A kind of kernel: its axes, its rules, its cost model and its template."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
+from tiletune.space.check.checker import Checker
 from tiletune.space.config import Config, Value
 from tiletune.space.problem import Problem
 from tiletune.space.rules import Rule
@@ -54,34 +55,62 @@ class Family(ABC, Generic[C]):
         """Whether a further kernel can be built without holding the GPU up."""
         return self.build_s < 1
 
+    @property
+    def checker(self) -> Checker:
+        """How `tune check` reads, judges and fixes one of its configurations."""
+        return Checker(self.parse, [rule for rule in self.rules if not rule.needs_problem])
+
+    @property
+    def has_vectorized_model(self) -> bool:
+        """Whether `predict_all_us` is overridden, and so fast enough to rank a whole space."""
+        return type(self).predict_all_us is not Family.predict_all_us
+
+    @property
+    def variants(self) -> Sequence[Axes]:
+        """The choices that decide the other axes, as CUTLASS 2.x's operator classes do.
+
+        Each is a value of `variant`'s `narrowed`. Most families have one, which chooses nothing.
+        """
+        return [{}]
+
+    def variant(self, problem: Problem, target: Target, narrowed: Axes) -> "Family[C]":
+        """Return the instance that serves the choice in `narrowed`, or else the usual one."""
+        return self
+
     @abstractmethod
     def given(self, problem: Problem) -> dict[str, Value]:
-        """The fields that the problem decides."""
+        """Return the fields that the problem decides."""
 
     @abstractmethod
     def axes(self, problem: Problem, target: Target) -> Axes:
-        """The values of every other field. A launch axis lists its plainest value first."""
+        """Return the values of every other field. A launch axis lists its plainest value first."""
 
     @abstractmethod
     def predict_us(self, config: C, problem: Problem, hardware: Hardware) -> float:
-        """The cost model: an estimate that is good for ordering, and never shown as a time."""
+        """Estimate a configuration's time. It orders the search, and is never shown as a time."""
+
+    def predict_all_us(
+        self, configs: Sequence[C], problem: Problem, hardware: Hardware
+    ) -> list[float]:
+        """Estimate the times of many configurations, of which there is at least one."""
+        return [self.predict_us(config, problem, hardware) for config in configs]
 
     def guess_launch(self, config: C, problem: Problem, hardware: Hardware) -> dict[str, Value]:
-        """Promising launch values for a kernel, by which it is ranked among the others."""
+        """Suggest values of the launch axes, with which a kernel is ranked among the others."""
         return {}
 
     def launch_effect(self, config: C, problem: Problem, hardware: Hardware) -> Hashable:
-        """Equal for the launches of one kernel that do the same, of which the search tries one."""
+        """Return a key shared by a kernel's launches that behave alike. The search tries one."""
         return config
 
     def niche(self, config: C) -> Hashable:
-        """Kernels of one niche perform alike, so the search does not fill its list with one."""
+        """Return a key shared by kernels that perform alike. The search spreads over these."""
         return config.kernel_name
 
     def kinship(self, config: C) -> tuple[Any, ...]:
-        """A sort key under which neighbours share the most of a compiler's work."""
+        """Return a sort key that puts kernels which share template instantiations together."""
         return ()
 
     @abstractmethod
     def parse(self, keys: Mapping[str, object]) -> tuple[C, Target]:
-        """The configuration that a user's keys describe, and the target to hold it against."""
+        """Return the configuration that a user's keys describe, and its target."""

@@ -1,12 +1,22 @@
-"""Reading the KEY=VALUE descriptions of a configuration that users write."""
+"""Reads the KEY=VALUE descriptions of a configuration that users write."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from tiletune.errors import TiletuneError, require_choice
+from tiletune.space.check.strays import could_mean
 from tiletune.space.problem import MAX_EXTENT, TRIANGLE_CHOICES
 
 _LARGEST = 1 << 16  # far beyond any tile, stage count or alignment
+_SHAPE = re.compile(r"\d\s*[x,\u00d7]\s*\d")
+# Values that suggest a key under whatever name they stand. A choice's own values do so too.
+_TELLING_VALUES = {
+    "stages": r"[2-9]|1[0-6]",
+    "tile_m": r"32|64|128|192|256",
+    "arch": r"sm_?\d+a?",
+    "dtype": r"(b?f|fp|tf|b?float|s|int)(8|16|32|64)|half|float|double|e4m3|e5m2|cf32|cf64",
+    "layout_a": r"(row|col|column).?(major)?|[tnrc]{2,3}",
+}
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -24,24 +34,32 @@ def spell_extents(extents: Iterable[int]) -> str:
     return "x".join(map(str, extents))
 
 
+class Record(dict[str, object]):
+    """Keys from a line of a batch, which may also hold another program's columns."""
+
+
 class Keys:
     """Typed access to a user's keys. It remembers which were read, to refuse the others."""
 
-    def __init__(self, given: Mapping[str, object], ignore_unknown: bool = False) -> None:
-        self._ignore_unknown = ignore_unknown
+    def __init__(self, given: Mapping[str, object]) -> None:
+        self._is_record = isinstance(given, Record)
         self._given = {key: value for key, value in given.items() if value is not None}
-        self._known = {"family"}
+        # Each key that was asked for, and a test of whether a value looks like one of its own.
+        self._known: dict[str, Callable[[str], bool]] = {"family": lambda value: False}
 
     def __contains__(self, key: str) -> bool:
         return key in self._given
 
     def text(self, key: str, default: str) -> str:
-        self._known.add(key)
+        pattern = _TELLING_VALUES.get(key)
+        self._known[key] = lambda value: bool(pattern and re.fullmatch(pattern, value))
         return str(self._given.get(key, default)).strip()
 
     def choice(self, key: str, allowed: Collection[str], default: str) -> str:
         value = self.text(key, default).lower()
         require_choice(key, value, allowed)
+        if allowed is not _TRUTH and key not in _TELLING_VALUES:
+            self._known[key] = lambda other: other in allowed and other not in ("auto", "default")
         return value
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -56,24 +74,44 @@ class Keys:
         return int(value)
 
     def shape(self, key: str, default: tuple[int, ...]) -> dict[str, int]:
-        """`tile=MxNxK`, or `tile_m`, `tile_n` and `tile_k`, as those three fields."""
+        """Read `tile=MxNxK`, or `tile_m`, `tile_n` and `tile_k`, as those three fields."""
         whole = parse_extents(self.text(key, spell_extents(default)), key, ["MxNxK"])
         names = [f"{key}_{letter}" for letter in "mnk"]
-        return {name: self.number(name, size) for name, size in zip(names, whole, strict=True)}
+        sides = {name: self.number(name, size) for name, size in zip(names, whole, strict=True)}
+        self._known[key] = lambda value: bool(_SHAPE.search(value))
+        return sides
 
     def triangle(self, problem: str) -> dict[str, str | None]:
-        """`side`, `fill` and `diag`, which only a TRMM has."""
+        """Read `side`, `fill` and `diag`, which only a TRMM has."""
         return {
             key: self.choice(key, allowed, allowed[0]) if problem == "trmm" else None
             for key, allowed in TRIANGLE_CHOICES.items()
         }
 
     def sizes(self) -> dict[str, int]:
-        """The problem's `m`, `n` and `k`, with 0 for each that is left out."""
-        return {key: self.number(key, 0, least=0, most=MAX_EXTENT) for key in "mnk"}
+        """Read the problem's `m`, `n` and `k`, with 0 for each that is left out."""
+        sizes = {key: self.number(key, 0, least=0, most=MAX_EXTENT) for key in "mnk"}
+        self._known |= dict.fromkeys("mnk", lambda value: bool(_SHAPE.search(value)))
+        return sizes
 
     def refuse_unread(self) -> None:
-        if self._ignore_unknown:
-            return
-        for key in self._given:
-            require_choice("key", key, sorted(self._known))
+        """Refuse unknown keys. A `Record` may keep those that stand for no absent key."""
+        for stray, value in self._given.items():
+            if stray in self._known:
+                continue
+            if not self._is_record:
+                require_choice("key", stray, sorted(self._known))
+            absent = filter(self._took_a_default, self._known)
+            if meant := [key for key in absent if could_mean(stray, value, key, self._known[key])]:
+                raise TiletuneError(
+                    f"the unknown key {stray[:80]!r} may stand for {' or '.join(meant[:4])}, which "
+                    f"the line leaves to a default; rename it, or give that key too"
+                )
+
+    def _took_a_default(self, key: str) -> bool:
+        """Whether neither the key is given, nor others that say the same."""
+        stem, _, side = key.rpartition("_")
+        same = {"dtype": "dtype_a", "arch": "arch_tag", "arch_tag": "arch", "family": "api"}
+        whole = stem if side in ("m", "n", "k") else same.get(key, key)
+        sides = all(f"{key}_{letter}" in self for letter in "mnk")
+        return not (key in self or whole in self or sides)

@@ -1,10 +1,10 @@
-"""Which kernels of a space are worth building, by the cost model."""
+"""Ranks the kernels of a space by the cost model, to choose which to build."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
@@ -12,18 +12,9 @@ from tiletune.space.family import Family
 from tiletune.space.problem import Problem
 from tiletune.space.target import Hardware
 
-# Each kernel that a niche has already supplied makes its next one look slower, by this share of
-# the model's error. That is shared within a niche, so a list from one niche would be one bet.
+# The model errs in the same way on similar kernels (`Family.niche`), so a shortlist needs variety.
+# Each similar kernel that ranks higher makes a kernel look slower, by this share of that error.
 CROWDING = 0.08
-
-
-@runtime_checkable
-class PredictsInBulk(Protocol):
-    """A family whose model takes all its kernels at once, and depends little on their launch."""
-
-    def predict_all_us(
-        self, configs: Sequence[Any], problem: Problem, hardware: Hardware
-    ) -> list[float]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +28,8 @@ class Candidate:
 def predict(
     family: Family[Any], configs: Sequence[Config], problem: Problem, hardware: Hardware
 ) -> list[float]:
-    if configs and isinstance(family, PredictsInBulk):
-        return family.predict_all_us(configs, problem, hardware)
-    return [family.predict_us(config, problem, hardware) for config in configs]
+    """Return the cost model's estimate for each configuration, in microseconds."""
+    return family.predict_all_us(configs, problem, hardware) if configs else []
 
 
 def candidates(space: Space, configs: Sequence[Config], hardware: Hardware) -> list[Candidate]:
@@ -47,11 +37,11 @@ def candidates(space: Space, configs: Sequence[Config], hardware: Hardware) -> l
 
 
 def rank(spaces: Iterable[Space], hardware: Hardware, most: int | None = None) -> list[Candidate]:
-    """Each space's `most` best kernels with a promising launch, the most worth trying first."""
+    """Return each space's `most` best kernels, with suggested launches, the best first."""
     crowded: list[tuple[float, Candidate]] = []
     for space in spaces:
         kernels: Sequence[Config] = space.kernels
-        if most is not None and isinstance(space.family, PredictsInBulk):
+        if most is not None and space.family.has_vectorized_model:
             times_us = predict(space.family, kernels, space.problem, hardware)
             kernels = [kernels[index] for _, index in _best(space, kernels, times_us, most)]
         launched = [space.promising_launch(kernel, hardware) for kernel in kernels]
@@ -64,7 +54,7 @@ def rank(spaces: Iterable[Space], hardware: Hardware, most: int | None = None) -
 def _best(
     space: Space, configs: Sequence[Config], times_us: Sequence[float], most: int | None
 ) -> list[tuple[float, int]]:
-    """The crowded times of the `most` best, in order, each with its index."""
+    """Return the `most` best times after the `CROWDING` penalty, each with its index."""
     import numpy as np  # `tune check` starts without NumPy
 
     times = np.array(times_us)

@@ -39,6 +39,15 @@ def choices(config: Config, key: str, values: Iterable[Value], cost: float) -> I
     return (Move(cost, key, {key: new}) for new in values if new != getattr(config, key))
 
 
+def axis_moves(config: Config, target: Target) -> Iterator[Move]:
+    """Change any axis to any usual value. It serves families that list no moves of their own."""
+    for key, value in config.values("axis").items():
+        if isinstance(value, bool):
+            yield from choices(config, key, [not value], 1.2)
+        elif isinstance(value, int):
+            yield from numbers(config, key, POWERS)
+
+
 def operand_moves(config: Any) -> Iterator[Move]:
     """Changes to a CUTLASS kernel's operands. Those that change the user's data cost the most."""
     for key in ("align_a", "align_b", "align_c"):

@@ -1,21 +1,13 @@
 """Whether the configuration that a user's keys describe is legal, and what to change if not."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from tiletune.space.check.fixes import POWERS, Move, choices, nearest_legal, numbers
+from tiletune.space.check.fixes import nearest_legal
 from tiletune.space.config import Config, Value
 from tiletune.space.families import named_family
-from tiletune.space.families.cutlass2x import moves as moves_2x
-from tiletune.space.families.cutlass2x.parsing import parse_written
-from tiletune.space.families.cutlass2x.rules import WRITTEN_RULES
-from tiletune.space.families.cutlass3x import moves as moves_3x
-from tiletune.space.families.cutlass3x import parsing as parsing_3x
-from tiletune.space.families.cutlass3x import rules as rules_3x
-from tiletune.space.keys import Keys, spell_extents
-from tiletune.space.rules import Reason, Rule, broken_rules
-from tiletune.space.target import Target
+from tiletune.space.keys import Record, spell_extents
+from tiletune.space.rules import Reason, broken_rules
 
 
 @dataclass(frozen=True)
@@ -37,37 +29,14 @@ class Verdict:
         return not self.reasons
 
 
-@dataclass(frozen=True)
-class _Checker:
-    parse: Callable[[Mapping[str, object], bool], tuple[Any, Target]]
-    rules: Sequence[Rule]
-    moves: Callable[[Any, Target], Iterator[Move]]
-    note: Callable[[Any, Target], str | None] = lambda config, target: None
-
-
-_CUTLASS = {
-    "cutlass2x": _Checker(
-        lambda keys, lenient: parse_written(Keys(keys, lenient)),
-        WRITTEN_RULES,
-        moves_2x.moves,
-        moves_2x.gpu_note,
-    ),
-    "cutlass3x": _Checker(
-        lambda keys, lenient: parsing_3x.parse_written(Keys(keys, lenient)),
-        rules_3x.WRITTEN_RULES,
-        moves_3x.moves,
-    ),
-}
-
-
 def check_keys(keys: Mapping[str, object], ignore_unknown: bool = False) -> Verdict:
     """Hold a configuration against every rule of its family, which `family` or `api` names.
 
     Raises:
         TiletuneError: A key or a value cannot be read.
     """
-    checker = _find_checker(keys)
-    config, target = checker.parse(keys, ignore_unknown)
+    checker = named_family(keys).checker
+    config, target = checker.parse(Record(keys) if ignore_unknown else keys)
     reasons = broken_rules(checker.rules, config, target)
     if not reasons:
         return Verdict(config, reasons, note=checker.note(config, target))
@@ -80,29 +49,8 @@ def check_keys(keys: Mapping[str, object], ignore_unknown: bool = False) -> Verd
     latest = config
     while (wider := fix | _spell_changes(latest, fixed, keys)) != fix:
         fix = wider
-        latest = checker.parse({**keys, **fix}, True)[0]
+        latest = checker.parse(Record({**keys, **fix}))[0]
     return Verdict(config, reasons, fix, checker.note(fixed, target))
-
-
-def _find_checker(keys: Mapping[str, object]) -> _Checker:
-    family = named_family(keys)
-    if family.name in _CUTLASS:
-        return _CUTLASS[family.name]
-    known = {"arch", "tile", *family.config_type.names("given", "axis", "launch")}
-
-    def parse(given: Mapping[str, object], lenient: bool) -> tuple[Config, Target]:
-        return family.parse({k: v for k, v in given.items() if k in known or not lenient})
-
-    return _Checker(parse, [rule for rule in family.rules if not rule.needs_problem], _axis_moves)
-
-
-def _axis_moves(config: Config, target: Target) -> Iterator[Move]:
-    """For a family that says nothing of its moves: any axis, to any usual value."""
-    for key, value in config.values("axis").items():
-        if isinstance(value, bool):
-            yield from choices(config, key, [not value], 1.2)
-        elif isinstance(value, int):
-            yield from numbers(config, key, POWERS)
 
 
 def _spell_changes(old: Config, new: Config, given: Mapping[str, object]) -> dict[str, Value]:

@@ -31,7 +31,7 @@ def find_family(name: str) -> Family[Any]:
 
 
 def config_from_key(key: str) -> Config:
-    """The configuration with this canonical identity.
+    """Return the configuration with this canonical identity.
 
     Raises:
         TiletuneError: It is none. Keys come from files, and their values reach generated code.
@@ -54,13 +54,13 @@ def config_from_key(key: str) -> Config:
 
 
 def named_family(keys: Mapping[str, object]) -> Family[Any]:
-    """The one that a user's keys ask for, by `family` or by `api`."""
+    """Return the family that a user's keys ask for, by `family` or by `api`."""
     read = Keys(keys)
     return find_family(read.text("family", "cutlass" + read.choice("api", ("2x", "3x"), "2x")))
 
 
 def parse_config(keys: Mapping[str, object]) -> tuple[Config, Target]:
-    """The configuration that a user's keys describe, and the target to hold it against."""
+    """Return the configuration that a user's keys describe, and its target."""
     return named_family(keys).parse(keys)
 
 
@@ -71,16 +71,12 @@ def legal_spaces(
     narrowed: Axes | None = None,
     user: UserSpace | None = None,
 ) -> list[Space]:
-    """The spaces to search: those of `families`, or the first family's that is not empty.
+    """Return the spaces to search: those of `families`, or else the first that is not empty.
 
     Raises:
         TiletuneError: No kernel is legal. The message names the rules that removed them.
     """
-    classes = set((narrowed or {}).get("op_class", ())) - {"tensorop"}
-    if families and classes and not any(_has_axis(name, "op_class") for name in families):
-        raise TiletuneError(
-            f"{families[0]} has no operator class {classes.pop()}; use another family"
-        )
+    _refuse_missing_variant(families, narrowed or {})
     spaces = []
     for name in families or families_for(narrowed, user):
         spaces.append(enumerate_space(find_family(name), problem, target, narrowed, user))
@@ -96,12 +92,21 @@ def legal_spaces(
     raise TiletuneError("\n".join(lines))
 
 
+def _refuse_missing_variant(families: Sequence[str], narrowed: Axes) -> None:
+    """Refuse a choice that only other families offer. All have the first, such as tensor cores."""
+    for other in FAMILIES.values():
+        for axis, values in (item for variant in other.variants[1:] for item in variant.items()):
+            asked = values[0] in narrowed.get(axis, ())
+            if asked and families and not any(_has_axis(name, axis) for name in families):
+                raise TiletuneError(f"{families[0]} has no {axis} {values[0]}; use {other.name}")
+
+
 def _has_axis(family: str, axis: str) -> bool:
     return axis in find_family(family).config_type.names("axis", "launch")
 
 
 def families_for(narrowed: Axes | None, user: UserSpace | None) -> list[str]:
-    """To ask for an axis, such as an operator class, is to ask for a family that has it."""
+    """Return the names of the families that have every axis which the user asked for."""
     misfits = {}
     for name, family in FAMILIES.items():
         if family.by_request:

@@ -31,17 +31,17 @@ Cost = Callable[[Any, Problem], float]
 
 
 @dataclass(frozen=True, kw_only=True)
-class OwnConfig(Config):
-    """What every own family's template is told of the problem. Subclasses add the axes."""
+class CustomConfig(Config):
+    """The problem, as a custom family's template sees it. Subclasses add the axes."""
 
     dtype: str
     layout: str
     template_hash: str
 
     def __post_init__(self) -> None:
-        """Times that a study took of an earlier template must not pass for this one's."""
+        """Refuse a configuration of an earlier template, whose times say nothing of this one."""
         family = FAMILIES.get(self.family)
-        if isinstance(family, OwnFamily) and family.template_hash != self.template_hash:
+        if isinstance(family, CustomFamily) and family.template_hash != self.template_hash:
             raise TiletuneError(
                 f"{family.template} has changed since this study began; tune into another folder"
             )
@@ -52,8 +52,8 @@ class OwnConfig(Config):
         return re.sub(r"\W", "", f"{self.dtype}_{values}")[:64]
 
 
-class OwnFamily(Family[Any]):
-    """`add_family` makes a subclass of it, with the template and the rules."""
+class CustomFamily(Family[Any]):
+    """A user's family. `add_family` makes a subclass with the template and the rules."""
 
     kernels_per_file = 8
     by_request = True
@@ -116,7 +116,7 @@ def add_family(
     """
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise TiletuneError(f"{name!r} cannot name a family; use a-z, then also 0-9 and _")
-    if name in FAMILIES and not isinstance(FAMILIES[name], OwnFamily):
+    if name in FAMILIES and not isinstance(FAMILIES[name], CustomFamily):
         raise TiletuneError(f"{name} is one of tiletune's families; choose another name")
     path = Path(template).absolute()
     try:
@@ -139,14 +139,14 @@ def add_family(
     fields = [(key, type(values[0]), axis()) for key, values in built.items()]
     fields += [(key, int, launch_axis()) for key in launched]
     config_type = make_dataclass(
-        name, fields, bases=(OwnConfig,), namespace={"family": name}, frozen=True, kw_only=True
+        name, fields, bases=(CustomConfig,), namespace={"family": name}, frozen=True, kw_only=True
     )
-    family = type(name, (OwnFamily,), {"template": str(path), "rules": vetted_rules(rules)})
+    family = type(name, (CustomFamily,), {"template": str(path), "rules": vetted_rules(rules)})
     FAMILIES[name] = family(config_type, built | launched, cost, digest)
 
 
 def _values(name: str, given: Iterable[Value], kinds: tuple[type, ...]) -> tuple[Value, ...]:
-    taken = {*dir(OwnConfig), *OwnConfig.names("given"), "family", *_COLUMNS.split()}
+    taken = {*dir(CustomConfig), *CustomConfig.names("given"), "family", *_COLUMNS.split()}
     taken |= {*Problem.gemm(1, 1, 1).to_row(), *keyword.kwlist}
     if not isinstance(name, str) or not _NAME.fullmatch(name) or name in taken:
         raise TiletuneError(

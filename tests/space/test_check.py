@@ -84,6 +84,36 @@ def test_a_batch_pairs_lines_and_ignores_unknown_keys():
 
 
 @pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ({"tile": "256x128x64", "num_stages": 5}, "stages"),
+        ({"nbuf": 5}, "stages"),
+        ({"Stages": 50}, "stages"),
+        ({"BLOCK_M": 512}, "tile"),
+        ({"geometry": [256, 256, 64]}, "tile"),
+        ({"ElementA": "cutlass::half_t"}, "dtype"),
+        ({"inputs": "float64"}, "dtype"),
+        ({"alignment": 1}, "align_a"),
+        ({"device": "sm_75"}, "arch"),
+        ({"M": 1001}, "m"),
+        ({"config": {"stages": 50}}, "stages"),
+        ({"api": "3x", "kernel_schedule": "x"}, "schedule"),
+        ({"family": "wgmma", "num_stages": 50}, "stages"),
+    ],
+)
+def test_a_batch_judges_no_default_in_place_of_a_misnamed_key(line, meant):
+    done = run("--batch", "-", "--json", text=json.dumps(line))
+    (reason,) = json.loads(done.stdout)["reasons"]
+    assert reason["rule"] == "input_is_readable"
+    assert meant in reason["message"].partition("stand for ")[2].replace(",", "").split()
+
+
+def test_a_batch_may_carry_labels_and_repeat_a_key_under_another_name():
+    line = {"id": 5, "time_us": 8, "note": "row", "stages": 3, "num_stages": 3}
+    assert answer("--batch", "-", text=json.dumps(line))["legal"]
+
+
+@pytest.mark.parametrize(
     ("words", "message"),
     [
         ([], "nothing to check"),

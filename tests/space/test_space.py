@@ -122,5 +122,5 @@ def test_an_operator_class_is_never_ignored():
         )
 
     assert spaces("tensorop")
-    with pytest.raises(TiletuneError, match="cutlass3x has no operator class simt"):
+    with pytest.raises(TiletuneError, match="cutlass3x has no op_class simt"):
         spaces("simt")

@@ -1,16 +1,18 @@
 """The `cutlass2x` family: CUTLASS's GemmUniversal, GemmGrouped and Trmm kernels."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tiletune.errors import TiletuneError
+from tiletune.space.check.checker import Checker
 from tiletune.space.config import Value
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.families.cutlass2x import cost
 from tiletune.space.families.cutlass2x.axes import search_axes, usual_op_class
 from tiletune.space.families.cutlass2x.config import Cutlass2xConfig
-from tiletune.space.families.cutlass2x.parsing import parse_keys
-from tiletune.space.families.cutlass2x.rules import RULES
+from tiletune.space.families.cutlass2x.moves import gpu_note, moves
+from tiletune.space.families.cutlass2x.parsing import OP_CLASSES, parse_keys, parse_written
+from tiletune.space.families.cutlass2x.rules import RULES, WRITTEN_RULES
 from tiletune.space.family import Axes, Family
 from tiletune.space.problem import LAYOUT_NAMES, Problem
 from tiletune.space.target import Hardware, Target
@@ -28,8 +30,12 @@ class Cutlass2x(Family[Cutlass2xConfig]):
     kernels_per_file = 12
     build_memory_bytes = 3 << 29
 
+    @property
+    def variants(self) -> Sequence[Axes]:
+        return [{"op_class": (name,)} for name in OP_CLASSES]
+
     def variant(self, problem: Problem, target: Target, narrowed: Axes) -> "Cutlass2x":
-        """The instance for the operator class that was asked for, or for the usual one."""
+        """Return the instance for the operator class that was asked for, or for the usual one."""
         classes = narrowed.get("op_class") or (usual_op_class(problem, target),)
         if len(classes) > 1:
             raise TiletuneError(
@@ -37,6 +43,10 @@ class Cutlass2x(Family[Cutlass2xConfig]):
                 f"at a time"
             )
         return Cutlass2x(str(classes[0]))
+
+    @property
+    def checker(self) -> Checker:
+        return Checker(parse_written, WRITTEN_RULES, moves, gpu_note)
 
     def given(self, problem: Problem) -> dict[str, Value]:
         dtype = DTYPES[problem.dtype]

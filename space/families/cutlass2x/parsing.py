@@ -26,16 +26,17 @@ OPERATORS = (
 
 def parse_keys(given: Mapping[str, object]) -> tuple[Cutlass2xConfig, Target]:
     """The kernel alone, without what else the keys say."""
-    written, target = parse_written(Keys(given))
+    written, target = parse_written(given)
     names = Cutlass2xConfig.names("given", "axis", "launch")
     return Cutlass2xConfig(**{name: getattr(written, name) for name in names}), target
 
 
-def parse_written(keys: Keys) -> tuple[WrittenConfig, Target]:
+def parse_written(given: Mapping[str, object]) -> tuple[WrittenConfig, Target]:
     """`arch` is the ArchTag, and the limits are that architecture's.
 
     Beside an `arch_tag`, `arch` is the GPU, and limits the instructions too.
     """
+    keys = Keys(given)
     keys.choice("api", ["2x"], "2x")
     tag = find_tag(keys.text("arch_tag", keys.text("arch", "sm80")))
     target = find_tag(keys.text("arch", tag.arch))

@@ -3,13 +3,15 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from tiletune.space.check.checker import Checker
 from tiletune.space.config import Value
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.families.cutlass3x import cost
 from tiletune.space.families.cutlass3x.axes import search_axes
 from tiletune.space.families.cutlass3x.config import Cutlass3xConfig
-from tiletune.space.families.cutlass3x.parsing import parse_keys
-from tiletune.space.families.cutlass3x.rules import RULES
+from tiletune.space.families.cutlass3x.moves import moves
+from tiletune.space.families.cutlass3x.parsing import parse_keys, parse_written
+from tiletune.space.families.cutlass3x.rules import RULES, WRITTEN_RULES
 from tiletune.space.family import Axes, Family
 from tiletune.space.problem import LAYOUT_NAMES, Problem
 from tiletune.space.target import Hardware, Target
@@ -24,6 +26,10 @@ class Cutlass3x(Family[Cutlass3xConfig]):
     kernels_per_file = 8
     build_memory_bytes = 11 << 30
     build_s = 14
+
+    @property
+    def checker(self) -> Checker:
+        return Checker(parse_written, WRITTEN_RULES, moves)
 
     def given(self, problem: Problem) -> dict[str, Value]:
         dtype = DTYPES[problem.dtype]

@@ -21,12 +21,13 @@ ALL_SCHEDULES = tuple(dict.fromkeys(name for names in SCHEDULES.values() for nam
 
 def parse_keys(given: Mapping[str, object]) -> tuple[Cutlass3xConfig, Target]:
     """The kernel alone, without what else the keys say."""
-    written, target = parse_written(Keys(given))
+    written, target = parse_written(given)
     names = Cutlass3xConfig.names("given", "axis", "launch")
     return Cutlass3xConfig(**{name: getattr(written, name) for name in names}), target
 
 
-def parse_written(keys: Keys) -> tuple[WrittenConfig, Target]:
+def parse_written(given: Mapping[str, object]) -> tuple[WrittenConfig, Target]:
+    keys = Keys(given)
     keys.choice("api", ["3x"], "3x")
     tag = find_target(keys.text("arch_tag", keys.text("arch", "sm90")))
     target = find_target(keys.text("arch", tag.arch))
