@@ -1,4 +1,4 @@
-"""Running nvcc, and reading what it says."""
+"""Runs nvcc, and reads errors and register counts from its log."""
 
 import os
 import re
@@ -18,15 +18,22 @@ LOADS_CUBINS_SINCE = (12, 8)  # the runtime's cudaLibraryLoadData
 
 @dataclass(frozen=True)
 class Compiled:
-    """A compiler's answer: the binary, or None, and what it printed."""
+    """The result of a compiler run: the binary, or None if it failed, and the log."""
 
     binary: bytes | None
     log: str
 
 
+def arch_name(capability: int, arch_specific: bool = False) -> str:
+    """Return what follows `sm_`. The suffix `a`, for an architecture's own instructions, is
+    accepted only from sm90 on.
+    """
+    return f"{capability}a" if arch_specific and capability >= 90 else str(capability)
+
+
 def flags(capability: int, arch_specific: bool = False) -> list[str]:
-    """The options that shape the binary. Paths are not among them."""
-    arch = f"{capability}a" if arch_specific and capability >= 90 else capability
+    """Return the options that affect the binary. Paths are not among them."""
+    arch = arch_name(capability, arch_specific)
     return [
         "-std=c++17",
         "-O1",  # of the host code; device code is always fully optimised
@@ -50,11 +57,11 @@ def compile_library(
     arch_specific: bool = False,
     in_halves: bool = False,
 ) -> Compiled:
-    """A shared library from one source file.
+    """Compile one source file to a shared library.
 
     With `in_halves`, nvcc builds only a cubin, and the host compiler reads the same source by
-    itself (templates/cutlass3x/halves.h). CUTLASS does not promise that it can, so a refusal of
-    the host half is answered by an ordinary build.
+    itself (templates/cutlass3x/halves.h). CUTLASS does not promise that this works, so if the
+    host half fails to compile, an ordinary build follows.
     """
     with tempfile.TemporaryDirectory(prefix="tiletune-", ignore_cleanup_errors=True) as folder:
         command = [
@@ -99,7 +106,7 @@ def _run(command: Sequence[str], output: Path, processes: ProcessGroup) -> Compi
 
 
 def diagnostic(log: str) -> str | None:
-    """The first complaint about the source. None means that the failure had another cause."""
+    """Return the first error in the source, or None if the build failed for another reason."""
     found = re.search(r"^\S*?([\w.]+\(\d+\): (?:catastrophic )?error\b.*)$", log, re.MULTILINE)
     found = found or re.search(r"^(ptxas .*\berror\s+:.*)$", log, re.MULTILINE)
     if found is None or re.search(r"No space left|out of memory|error while writing", log):
@@ -108,7 +115,7 @@ def diagnostic(log: str) -> str | None:
 
 
 def resources(log: str, kernel: str) -> tuple[int | None, int | None]:
-    """The registers and the spilled bytes that ptxas reports for a kernel."""
+    """Return the registers and the spilled bytes that ptxas reports for a kernel."""
     pattern = rf"entry function '{kernel}'.*?(\d+) bytes spill stores.*?Used (\d+) registers"
     found = re.search(pattern, log, re.DOTALL)
     return (int(found[2]), int(found[1])) if found else (None, None)

@@ -1,4 +1,4 @@
-"""Finding nvcc, the host compiler and CUTLASS's headers."""
+"""Finds nvcc, the host compiler and CUTLASS's headers."""
 
 import os
 import re
@@ -14,10 +14,7 @@ from tiletune.codegen.cache import content_hash
 from tiletune.errors import TiletuneError
 
 NVCC_VARIABLE = "TILETUNE_NVCC"
-NVCC_REMEDY = (
-    "run `pip install 'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]>=13'`, or set CUDA_HOME to a "
-    "CUDA toolkit"
-)
+OLDEST_IN_CUDA_13 = 75  # compute capability
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class Nvcc:
 
     @property
     def release(self) -> tuple[int, ...]:
-        """(12, 8) for 12.8.93."""
+        """The major and minor version: (12, 8) for 12.8.93."""
         return tuple(map(int, self.version.split(".")[:2]))
 
     @property
@@ -61,17 +58,22 @@ class Toolchain:
 
     @property
     def identity(self) -> str:
-        """Changes whenever the same source might give another binary."""
+        """A hash that changes whenever the same source might give another binary."""
         return content_hash(*self.versions.values(), _headers_hash(self.cutlass.include))
 
 
 def find_toolchain(capability: int, driver_major: int | None = None) -> Toolchain:
-    """A toolchain for this compute capability, whose binaries this driver can run."""
+    """Find a toolchain for this compute capability, whose binaries this driver can run."""
     return Toolchain(find_nvcc(capability, driver_major), *find_host_compiler(), find_cutlass())
 
 
+def newest_cuda(capability: int, driver_major: int | None) -> int | None:
+    """Return the newest major version of CUDA that suits this GPU and driver; None for any."""
+    return min(12, driver_major or 12) if capability < OLDEST_IN_CUDA_13 else driver_major
+
+
 def find_nvcc(capability: int, driver_major: int | None = None) -> Nvcc:
-    """The first nvcc that will do: CUDA_HOME's, NVIDIA's wheel's, then the system's."""
+    """Find the first suitable nvcc: CUDA_HOME's, then that of NVIDIA's wheel, then the system's."""
     unsuitable = []
     for path in dict.fromkeys(_nvcc_paths()):
         if (nvcc := _describe_nvcc(path)) is None:
@@ -84,19 +86,27 @@ def find_nvcc(capability: int, driver_major: int | None = None) -> Nvcc:
             )
         else:
             return nvcc
-    if unsuitable:
-        needed = "CUDA 12 " if capability < 75 or (driver_major or 13) < 13 else "newer CUDA "
-        remedy = f"Set CUDA_HOME to a {needed}toolkit"
-        if os.environ.get(NVCC_VARIABLE):  # which overrides CUDA_HOME
-            remedy = f"Set {NVCC_VARIABLE} to the nvcc of a {needed}toolkit"
-        raise TiletuneError(f"{'; '.join(unsuitable)}. {remedy}")
-    if chosen := os.environ.get(NVCC_VARIABLE):
-        raise TiletuneError(f"{NVCC_VARIABLE} is {chosen}, which is no working nvcc; unset it")
-    raise TiletuneError(f"found no nvcc; {NVCC_REMEDY}")
+    needs_12 = (newest_cuda(capability, driver_major) or 13) < 13
+    if chosen := os.environ.get(NVCC_VARIABLE):  # which overrides CUDA_HOME
+        if not unsuitable:
+            raise TiletuneError(f"{NVCC_VARIABLE} is {chosen}, which is no working nvcc; unset it")
+        needed = "CUDA 12" if needs_12 else "newer CUDA"
+        remedy = f"Set {NVCC_VARIABLE} to the nvcc of a {needed} toolkit"
+    elif needs_12:
+        remedy = (
+            "NVIDIA's wheels for CUDA 12 have no nvcc, so set CUDA_HOME to a CUDA 12 toolkit, or "
+            "run `conda install -c conda-forge cuda-nvcc=12`"
+        )
+    else:
+        remedy = (
+            "Run `pip install --upgrade 'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.*'`, or set "
+            "CUDA_HOME to a CUDA toolkit that knows this GPU"
+        )
+    raise TiletuneError(f"{'; '.join(unsuitable) or 'found no nvcc'}. {remedy}")
 
 
 def find_host_compiler() -> tuple[Path, str]:
-    """The C++ compiler that nvcc drives, and its version."""
+    """Find the C++ compiler that nvcc drives, and its version."""
     name = os.environ.get("CXX") or "g++"
     path = shutil.which(name)
     if path is None or not (version := _output(path, "--version")):
@@ -107,7 +117,7 @@ def find_host_compiler() -> tuple[Path, str]:
 
 
 def find_cutlass() -> Cutlass:
-    """The headers under CUTLASS_PATH, or else those of NVIDIA's wheel."""
+    """Find the headers under CUTLASS_PATH, or else those of NVIDIA's wheel."""
     if chosen := os.environ.get("CUTLASS_PATH"):
         folders = [Path(chosen).absolute() / "include", Path(chosen).absolute()]
         problem = f"CUTLASS_PATH is {chosen}, which has no include/cutlass/version.h; unset it"
@@ -153,7 +163,7 @@ def _describe_nvcc(path: Path) -> Nvcc | None:
 
 @cache
 def _headers_hash(include: Path) -> str:
-    """A checkout under CUTLASS_PATH may be edited without a change of version."""
+    """Hash the headers, since a checkout may be edited without a change of version."""
     headers = sorted(path for path in include.rglob("*") if path.suffix in (".h", ".hpp", ".inl"))
     return content_hash(*(path.read_bytes() for path in headers))
 

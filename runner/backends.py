@@ -13,11 +13,15 @@ from tiletune.runner.device import Device, NoDevice
 from tiletune.runner.evaluator import Builds, Evaluator, LiveEvaluator, Trials
 from tiletune.runner.machine import Machine, find_machine
 from tiletune.runner.process.client import Worker
+from tiletune.runner.rates import unmeasured_rates
 
 
 def require_extra(module: str, extra: str, option: str) -> None:
+    """Raise unless the module that an option needs is installed."""
     if find_spec(module) is None:
-        raise TiletuneError(f"{option} needs {module}; run `pip install 'tiletune[{extra}]'`")
+        raise TiletuneError(
+            f'{option} needs {module}; run `pip install ".[{extra}]"` in tiletune\'s checkout'
+        )
 
 
 class Site:
@@ -27,7 +31,16 @@ class Site:
         self._stack, self._note = stack, note
 
     def machine(self, arch: str, require_gpu: bool, model: str | None) -> Machine:
-        return find_machine(arch, require_gpu, model)
+        """Choose the target and the GPUs, and check that the CUDA libraries suit them."""
+        machine = find_machine(arch, require_gpu, model)
+        if machine.device is not None:
+            machine.toolchain()
+        return self._with_notes(machine)
+
+    def _with_notes(self, machine: Machine) -> Machine:
+        if machine.device is not None and machine.device.rates_error is not None:
+            self._note(unmeasured_rates(machine.device))
+        return machine
 
     def builder(self, cache: Cache, capability: int, driver_major: int | None) -> Builds:
         return self._stack.enter_context(Builder(find_toolchain(capability, driver_major), cache))
@@ -79,5 +92,5 @@ def live_evaluators(machine: Machine, note: Callable[[str], None]) -> Iterator[l
     """One for each of this machine's GPUs."""
     with ExitStack() as stack:
         site, cache = Site(stack, note), Cache()
-        builder = site.builder(cache, *machine.builds_for)
+        builder = stack.enter_context(Builder(machine.toolchain(), cache))
         yield [LiveEvaluator(builder, worker) for worker in site.workers(machine, cache)]

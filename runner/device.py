@@ -1,4 +1,4 @@
-"""Which GPUs are here. Asking creates no context on them."""
+"""Finds this machine's GPUs and describes them, without creating a CUDA context."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from tiletune.space.target import Hardware, nearest_target
 
 @dataclass(frozen=True)
 class Device:
+    """One GPU, as the driver describes it. `rates.with_measured_rates` completes `hardware`."""
+
     ordinal: int
     capability: int
     memory_bytes: int
@@ -19,6 +21,7 @@ class Device:
     uuid: str  # the same in every process and container
     driver_version: int  # 13000 for CUDA 13.0
     hardware: Hardware
+    rates_error: str | None = None  # why its rates could not be measured
 
     @property
     def name(self) -> str:
@@ -26,12 +29,17 @@ class Device:
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """Times compare only between GPUs of one kind."""
-        return self.hardware, self.capability, self.driver_version
+        """The GPU's model and driver. Times are comparable only between GPUs of one kind."""
+        return self.hardware.with_rates({}), self.capability, self.driver_version
+
+    @property
+    def driver_major(self) -> int:
+        return self.driver_version // 1000
 
     @property
     def driver(self) -> str:
-        return f"{self.driver_version // 1000}.{self.driver_version % 1000 // 10}"
+        """The newest CUDA version that the driver supports, such as `13.0`."""
+        return f"{self.driver_major}.{self.driver_version % 1000 // 10}"
 
 
 class NoDevice(Exception):
@@ -39,7 +47,7 @@ class NoDevice(Exception):
 
 
 def find_devices() -> list[Device]:
-    """Every visible GPU that can be used. There is at least one."""
+    """Return every visible GPU that can be used. Raise `NoDevice` if there is none."""
     devices = []
     with suppress(Exception):  # `find_device` says what is wrong
         call("cuInit", 0)
@@ -50,6 +58,7 @@ def find_devices() -> list[Device]:
 
 
 def find_device(ordinal: int = 0) -> Device:
+    """Describe the GPU with this ordinal. Raise `NoDevice` if it cannot be used."""
     try:
         call("cuInit", 0)
         handle = call("cuDeviceGet", ordinal)
@@ -57,7 +66,7 @@ def find_device(ordinal: int = 0) -> Device:
         if error.name == "CUDA_ERROR_NO_DEVICE":
             raise NoDevice("the driver shows no device") from None
         raise NoDevice(f"the driver answers {error.name}") from None
-    except Exception as error:  # the loader's own types differ from release to release
+    except Exception as error:  # the loader's exception types differ from release to release
         raise NoDevice("no NVIDIA driver is installed") from error
 
     def attribute(name: str) -> int:

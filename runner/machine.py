@@ -1,16 +1,17 @@
-"""What a run is for and where it happens: the target, the GPU if any, and the toolchain."""
+"""Chooses a run's target architecture and the GPUs that time its kernels."""
 
-import json
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from tiletune.codegen.render import templates_hash
 from tiletune.codegen.toolchain import Toolchain, find_toolchain
 from tiletune.errors import TiletuneError
 from tiletune.runner.baselines import cublas
 from tiletune.runner.device import Device, NoDevice, find_devices
+from tiletune.runner.libraries import require_libraries
 from tiletune.runner.placement import footprint_bytes
+from tiletune.runner.rates import with_measured_rates
 from tiletune.space.problem import Problem
 from tiletune.space.target import TARGETS, Hardware, Target, find_target
 
@@ -19,13 +20,13 @@ ARCH_WITHOUT_GPU = "sm80"
 
 @dataclass(frozen=True)
 class Machine:
-    """A target, and what can time its kernels.
+    """A target architecture, and the GPUs that can time its kernels.
 
     Attributes:
         devices: The GPUs that time, which are all of one kind.
         absence: Why there are none.
         others: The GPUs of other kinds, whose times would not compare.
-        cublas: Its version beside the GPUs, if they are not in this machine.
+        cublas: The version of cuBLAS on the GPUs' hosts, if those are a cluster's.
     """
 
     target: Target
@@ -40,33 +41,51 @@ class Machine:
 
     @property
     def hardware(self) -> Hardware:
-        """What the cost model predicts for."""
+        """The GPU that the cost model predicts for."""
         return self.device.hardware if self.device else self.target.typical
 
     @property
     def builds_for(self) -> tuple[int, int | None]:
-        """A compute capability, and the driver's major version if there is a GPU.
+        """The compute capability to build for, and the driver's major version if there is a GPU.
 
-        It is the GPU's, since a binary runs on one generation only; or else the target's.
+        A binary runs on one generation only, so the capability is the GPU's where there is one.
         """
         if self.device is None:
             return self.target.capability, None
-        return self.device.capability, self.device.driver_version // 1000
+        return self.device.capability, self.device.driver_major
 
     def toolchain(self) -> Toolchain:
-        return find_toolchain(*self.builds_for)
+        """Find this machine's toolchain, and check its CUDA libraries against the driver.
+
+        Raises:
+            TiletuneError: Something is missing or too new. The message has every remedy.
+        """
+        errors = []
+        try:
+            if self.device is not None:
+                require_libraries(self.device)
+        except TiletuneError as error:
+            errors.append(str(error))
+        try:
+            toolchain = find_toolchain(*self.builds_for)
+        except TiletuneError as error:
+            errors.append(str(error))
+        if errors:
+            raise TiletuneError(".\nAlso, ".join(errors))
+        return toolchain
 
     def environment(self, toolchain: Toolchain) -> dict[str, str]:
-        """Everything that a time depends on."""
+        """Describe everything that a measured time depends on."""
         described = {"arch": self.target.arch, **toolchain.versions, "templates": templates_hash()}
         if self.device is None:
             return described
         live = {"device": self.device.name, "driver": self.device.driver}
         live |= {"capability": str(self.device.capability), "sms": str(self.hardware.sms)}
-        live["hardware"] = json.dumps(asdict(self.hardware))  # a replay's cost model needs it
+        live["hardware"] = self.hardware.to_json()  # a replay's cost model needs it
         return described | live | {"cublas": self.cublas or cublas.version()}
 
     def require_memory(self, problem: Problem) -> None:
+        """Raise if the problem's operands and reference do not fit in the GPU's memory."""
         if self.device is None:
             return
         needed = footprint_bytes(problem.row_major, self.hardware.l2_bytes)
@@ -78,13 +97,25 @@ class Machine:
             )
 
 
+def local_devices() -> list[Device]:
+    """Return this machine's GPUs with their rates. The first call for a model measures them."""
+    return [with_measured_rates(device) for device in find_devices()]
+
+
 def find_machine(
     arch: str = "auto",
     require_gpu: bool = False,
     model: str | None = None,
-    find: Callable[[], Sequence[Device]] = find_devices,
+    find: Callable[[], Sequence[Device]] = local_devices,
 ) -> Machine:
-    """`model` is a part of the name of the GPUs to use."""
+    """Choose the target and the GPUs for a run.
+
+    Args:
+        arch: The architecture to deploy on; `auto` is that of the chosen GPUs.
+        require_gpu: Raise if there is no GPU.
+        model: A part of the name of the GPUs to use.
+        find: Lists the GPUs to choose from.
+    """
     named = None if arch == "auto" else find_target(arch)
     try:
         found = find()
@@ -113,7 +144,7 @@ def find_machine(
 
 
 def _choose(found: Sequence[Device], target: Target | None, model: str | None) -> Device:
-    """The target's own GPUs before newer ones; then the commonest kind; then the newest."""
+    """Prefer the target's own GPUs to newer ones, then the commonest kind, then the newest."""
     allowed = [each for each in found if (model or "").lower() in each.name.lower()]
     if not allowed:
         names = ", ".join(sorted({each.name for each in found}))

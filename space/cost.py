@@ -16,7 +16,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def soft_max(*terms: float, sharpness: float = 4) -> float:
-    """The time of activities that overlap imperfectly: a little more than the longest."""
+    """Return the time of activities that overlap imperfectly: a little more than the longest."""
     return float(sum(term**sharpness for term in terms) ** (1 / sharpness))
 
 
@@ -54,7 +54,7 @@ def tiling(problem: Problem, rows: int, columns: int) -> Tiling:
 
 
 def resident_blocks(hardware: Hardware, threads: int, registers: int, smem_bytes: int) -> int:
-    """How many blocks one multiprocessor holds at a time."""
+    """Return how many blocks one multiprocessor holds at a time."""
     target = TARGETS[hardware.arch]
     by_memory = (target.smem_bytes + KIB) // (smem_bytes + KIB)  # the driver keeps 1 KiB a block
     by_registers = REGISTERS_PER_SM // (threads * 8 * math.ceil(registers / 8))
@@ -62,5 +62,5 @@ def resident_blocks(hardware: Hardware, threads: int, registers: int, smem_bytes
 
 
 def memory_us(problem: Problem, hardware: Hardware) -> float:
-    """The time that the problem's unavoidable traffic takes."""
+    """Return the time that the problem's unavoidable traffic takes."""
     return traffic_bytes(problem) / (hardware.bandwidth_gbs * 1e3 * ACHIEVED_BANDWIDTH)

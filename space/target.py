@@ -1,6 +1,9 @@
-"""Architectures: what they allow (`Target`) and how fast one of their GPUs is (`Hardware`)."""
+"""Describes an architecture's limits (`Target`) and the speed of one GPU model (`Hardware`)."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
 
 from tiletune.errors import require_choice
 from tiletune.space.dtypes import DTYPES
@@ -11,10 +14,18 @@ KIB = 1024
 REGISTERS_PER_SM = 65536
 GRID_LIMIT = 65535  # blocks along a grid's y and z
 
+# The field of `Hardware` that holds each type's measured rate.
+_RATE_FIELDS = {"f16": "f16_rate", "bf16": "f16_rate", "tf32": "tf32_rate", "f64": "f64_rate"}
+_RATE_FIELDS |= {"e4m3": "fp8_rate", "e5m2": "fp8_rate", "s8": "s8_rate"}
+
 
 @dataclass(frozen=True)
 class Hardware:
-    """One GPU model, at its nominal rates. Speed depends on it; legality never does."""
+    """The peak rates of one GPU model. Predicted times depend on it; legality never does.
+
+    The fields that end in `_rate` are FLOPs per multiprocessor and clock. Each is set only where
+    a measurement differed from the architecture's usual rate.
+    """
 
     name: str
     arch: str
@@ -22,21 +33,39 @@ class Hardware:
     clock_mhz: float
     bandwidth_gbs: float
     l2_bytes: int
+    f16_rate: int | None = None
+    tf32_rate: int | None = None
+    fp8_rate: int | None = None
+    s8_rate: int | None = None
+    f64_rate: int | None = None
 
     def flops_per_clock(self, dtype: str) -> float:
-        """One multiprocessor's peak on the fastest unit that multiplies `dtype`."""
+        """Return one multiprocessor's peak on the fastest unit that multiplies `dtype`."""
         dtype = DTYPES[dtype].real
+        if dtype == "f32":  # three tf32 products, or the CUDA cores if they are faster
+            cuda_cores = 128 if self.arch in ("sm70", "sm75", "sm80") else 256
+            return max(self.flops_per_clock("tf32") / 3, cuda_cores)
         half, double = _RATES[self.arch]
-        if dtype == "f64":
-            return double
-        if dtype == "f32":  # three tf32 products, or the ordinary cores if they are faster
-            return max(half / 6, 128 if self.arch in ("sm70", "sm75", "sm80") else 256)
-        return half * 2 / DTYPES[dtype].size
+        measured: int | None = getattr(self, _RATE_FIELDS[dtype])
+        return measured or (double if dtype == "f64" else half * 2 / DTYPES[dtype].size)
 
     def roofline_us(self, problem: Problem) -> float:
-        """The time of the arithmetic or of the memory traffic, whichever is longer."""
+        """Return the time of the arithmetic or of the memory traffic, whichever is longer."""
         rate = self.flops_per_clock(problem.dtype) * self.sms * self.clock_mhz
         return max(problem.flops / rate, traffic_bytes(problem) / (self.bandwidth_gbs * 1e3))
+
+    def with_rates(self, rates: Mapping[str, int]) -> Self:
+        """Return this GPU with these rates, by type, and its architecture's for the other types."""
+        fields: dict[str, Any] = dict.fromkeys(_RATE_FIELDS.values())
+        usual = replace(self, **fields)
+        for dtype, rate in rates.items():
+            if rate != usual.flops_per_clock(dtype):
+                fields[_RATE_FIELDS[dtype]] = rate
+        return replace(self, **fields)
+
+    def to_json(self) -> str:
+        """Return the form that a study stores. Rates that are not set are left out."""
+        return json.dumps({key: value for key, value in asdict(self).items() if value is not None})
 
 
 @dataclass(frozen=True)
@@ -57,16 +86,24 @@ class Target:
 
     @property
     def capability(self) -> int:
-        """80 for sm80."""
+        """The compute capability: 80 for sm80."""
         return capability(self.arch)
+
+    @property
+    def runs_arch_specific(self) -> bool:
+        """Whether kernels that use this architecture's own instructions run where they are timed.
+
+        On a later GPU, such as sm107 for sm100, CUTLASS builds them to a stub that faults.
+        """
+        return self.timed_on in (None, self.capability)
 
 
 def capability(arch: str) -> int:
-    """The number in an architecture's name."""
+    """Return the number in an architecture's name."""
     return int(arch.removeprefix("sm"))
 
 
-# FLOPs per multiprocessor and clock: 16-bit tensor cores with f32 sums, and f64.
+# The usual FLOPs per multiprocessor and clock: 16-bit tensor cores with f32 sums, and f64.
 _RATES = {
     "sm70": (1024, 64),
     "sm75": (1024, 4),
@@ -94,7 +131,7 @@ TARGETS = {
 
 
 def find_target(arch: str) -> Target:
-    """The target of a name such as `sm80`, `sm_80`, `Sm80` or `sm90a`."""
+    """Return the target for a name such as `sm80`, `sm_80`, `Sm80` or `sm90a`."""
     name = str(arch).lower().replace("_", "").removesuffix("a")
     if name not in TARGETS:
         require_choice("architecture", arch, TARGETS)
@@ -102,6 +139,6 @@ def find_target(arch: str) -> Target:
 
 
 def nearest_target(device_capability: int) -> Target | None:
-    """The newest target that a GPU of this compute capability can stand for."""
+    """Return the newest target that is no newer than this compute capability."""
     older = [target for target in TARGETS.values() if target.capability <= device_capability]
     return older[-1] if older else None

@@ -1,11 +1,10 @@
-"""One life of a worker process: requests, answers, time-outs, and how it died."""
+"""The connection to one worker process: sends requests, applies time-outs and explains a death."""
 
-import json
-import select
 import signal
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from enum import Enum, auto
 from typing import Any
 
 from tiletune.errors import TiletuneError
@@ -15,94 +14,95 @@ from tiletune.space.problem import Problem
 from tiletune.system.processes import ProcessGroup
 
 START_TIMEOUT_S = 180.0
-LONG_WAIT_S = 15.0  # for a turn on the GPU; then the user is told
+LONG_WAIT_S = 15.0  # for the GPU's lock; after this the user is told
 
 # No kernel causes these. They come from a person, a batch system, or a lack of memory.
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-class Lost(Exception):
-    """The process is of no more use, and the request is to blame."""
+class Reply(Enum):
+    """The kinds of message from the worker process. Each is sent in a pair with its value."""
+
+    ANSWER = auto()
+    ERROR = auto()  # the message of a `TiletuneError`
+    FAULT = auto()  # the message of a CUDA error
+    WAITING = auto()  # True when it starts to wait for the GPU's lock, and False when it has it
+
+
+class RequestFailed(Exception):
+    """The request made the process fault, crash or hang, so the process must be replaced."""
 
     def __init__(self, status: Status, message: str) -> None:
         super().__init__(message)
         self.result = Result(status, message)
 
 
-class Killed(Exception):
-    """The process was ended from outside, which says nothing about the request."""
+class ProcessKilled(Exception):
+    """The process was killed from outside, so the request can be sent to a new one."""
 
 
 class Channel:
-    """The process starts to set up the GPU at once. `problem` is the one that it has loaded."""
+    """Starts a worker process, which sets up the GPU at once, and sends it requests.
+
+    Attributes:
+        problem: The problem whose operands the process holds.
+    """
 
     def __init__(self, device: Device, note: Callable[[str], None]) -> None:
         self.problem: Problem | None = None
         self._device, self._note = device, note
-        self._cleanup = ExitStack()
-        self._log = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._group = ProcessGroup()
-        self._child = self._cleanup.enter_context(
-            self._group.start_python(
-                "tiletune.runner.process.server", str(device.ordinal), stderr=self._log, bufsize=0
-            )
-        )
-        self._unread = b""
+        self._child = self._group.start_python("tiletune.runner.process.server", self._log)
         self._starting = True
-        self._send({"do": "start"})
+        self._send(device)
+        self._send(("start", ()))
 
-    def ask(self, timeout_s: float, **request: Any) -> Any:
+    def request(self, timeout_s: float, method: str, *arguments: object) -> Any:
+        """Call a method of the server, and return its answer."""
         if self._starting:
             self._starting = False
             self._receive(START_TIMEOUT_S)
-        self._send(request)
+        self._send((method, arguments))
         return self._receive(timeout_s)
 
     def kill(self) -> None:
-        """Any thread may call this. One that is in `ask` gets `Killed`."""
+        """Kill the process. A thread that is in `request` gets `ProcessKilled`."""
         self._group.close()
 
     def close(self) -> None:
         self.kill()
-        self._cleanup.close()
+        self._child.stop()
+        self._log.close()
 
-    def _send(self, request: dict[str, Any]) -> None:
-        assert self._child.stdin is not None
-        data = json.dumps(request).encode() + b"\n"
-        with suppress(BrokenPipeError):  # its death shows when we read
-            while data:
-                data = data[self._child.stdin.write(data) :]
+    def _send(self, message: object) -> None:
+        with suppress(ConnectionError):  # a dead process is noticed by the next read
+            self._child.connection.send(message)
 
     def _receive(self, timeout_s: float) -> Any:
-        """The time-out runs from the moment when the worker has its turn."""
-        while (reply := self._read(timeout_s)) is not None and "waiting" in reply:
-            if self._read(LONG_WAIT_S) is None:
+        """Return the next answer. Time spent waiting for the GPU's lock does not count."""
+        connection = self._child.connection
+        while connection.poll(timeout_s):
+            try:
+                kind, value = connection.recv()
+            except (EOFError, OSError):
+                raise self._cause_of_death() from None
+            if kind is Reply.ANSWER:
+                return value
+            if kind is Reply.ERROR:
+                raise TiletuneError(value)
+            if kind is Reply.FAULT:
+                raise RequestFailed(Status.FAULT, value)
+            if value and not connection.poll(LONG_WAIT_S):
                 self._note(f"Waiting for another run to give up the {self._device.name}.")
-                self._read(None)
-        if reply is None:
-            raise Lost(Status.TIMEOUT, f"gave no answer within {timeout_s:.0f} s")
-        if "refusal" in reply:
-            raise TiletuneError(reply["refusal"])
-        if "fault" in reply:
-            raise Lost(Status.FAULT, reply["fault"])
-        return reply["answer"]
+                connection.poll(None)
+        raise RequestFailed(Status.TIMEOUT, f"gave no answer within {timeout_s:.0f} s")
 
-    def _read(self, timeout_s: float | None) -> Any:
-        """The next line's object, or None if none comes in time."""
-        assert self._child.stdout is not None
-        while b"\n" not in self._unread:
-            if not select.select([self._child.stdout], [], [], timeout_s)[0]:
-                return None
-            if not (chunk := self._child.stdout.read(1 << 16)):
-                raise self._death()
-            self._unread += chunk
-        line, _, self._unread = self._unread.partition(b"\n")
-        return json.loads(line)
-
-    def _death(self) -> Exception:
-        status = self._child.wait()
+    def _cause_of_death(self) -> Exception:
+        status = self._child.process.wait()
         if -status in _FROM_OUTSIDE:
-            return Killed(signal.Signals(-status).name)
+            return ProcessKilled(signal.Signals(-status).name)
         self._log.seek(0)
         last = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        return Lost(Status.FAULT, " ".join([f"the worker died with status {status}.", *last]))
+        message = " ".join([f"the worker died with status {status}.", *last])
+        return RequestFailed(Status.FAULT, message)

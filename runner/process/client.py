@@ -1,4 +1,4 @@
-"""Our end of a worker process, which is replaced after a fault or a time-out."""
+"""Runs trials in a worker process, and replaces that process after a fault or a time-out."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -8,20 +8,20 @@ from typing import Any, Self
 from tiletune.codegen.artifact import Artifact
 from tiletune.errors import TiletuneError
 from tiletune.runner.device import Device
-from tiletune.runner.process.channel import START_TIMEOUT_S, Channel, Killed, Lost
+from tiletune.runner.process.channel import START_TIMEOUT_S, Channel, ProcessKilled, RequestFailed
 from tiletune.runner.result import Comparison, Result, Standing, Status
 from tiletune.space.problem import Problem
 
 TRIAL_TIMEOUT_S = 20.0
-TIMEOUT_ROOFLINES = 2000  # a large problem's slowest kernels get this much more
-MOST_KILLS = 3  # from outside, during one request
+TIMEOUT_ROOFLINES = 2000  # added to the time-out, in multiples of the problem's roofline time
+MOST_KILLS = 3  # of the process from outside, during one request
 
 Launchable = tuple[Artifact, Sequence[int]]
 """A built kernel and its launch options."""
 
 
 class Worker:
-    """Verifies and times kernels on one GPU, one at a time. No kernel can take the caller down."""
+    """Verifies and times kernels on one GPU, one at a time. No kernel can crash the caller."""
 
     def __init__(self, device: Device, note: Callable[[str], None] = lambda text: None) -> None:
         self.device, self._note = device, note
@@ -30,7 +30,7 @@ class Worker:
         self._closed = False
 
     def start(self) -> Channel:
-        """Called early, this hides the GPU's start-up behind the first builds."""
+        """Start the process if it is not running. Call it early to overlap the first builds."""
         with self._busy:
             if self._process is None and not self._closed:
                 self._process = Channel(self.device, self._note)
@@ -41,26 +41,24 @@ class Worker:
     def trial(
         self, problem: Problem, kernel: Launchable, standing: Standing[Launchable] | None = None
     ) -> Result:
-        against = standing and [_encode(standing.anchor), standing.anchor_us, standing.best_us]
+        """Verify a kernel, and time it briefly if it is right. A fault or hang is a result too."""
         try:
-            answer = self._ask(problem, 1, do="trial", kernel=_encode(kernel), standing=against)
-        except Lost as lost:
-            return lost.result
-        result = Result.from_json(answer)
+            result: Result = self._request(problem, 1, "trial", kernel, standing)
+        except RequestFailed as failure:
+            return failure.result
         if result.status is Status.OUT_OF_BOUNDS:  # it may have damaged operands or references
             self._discard()
         return result
 
     def compare(self, problem: Problem, kernels: Sequence[Launchable]) -> Comparison:
-        """Time finalists in turns with the baseline. One that fails here is left out."""
+        """Time finalists interleaved with the baseline. One that fails does not stop the rest."""
         try:
-            encoded = [_encode(kernel) for kernel in kernels]
-            answer = self._ask(problem, 2 + len(kernels), do="compare", kernels=encoded)
-        except Lost as lost:
+            comparison: Comparison = self._request(problem, 2 + len(kernels), "compare", kernels)
+        except RequestFailed as failure:
             if len(kernels) <= 1:
-                return Comparison((lost.result,) * len(kernels))
+                return Comparison((failure.result,) * len(kernels))
         else:
-            return Comparison.from_json(answer)
+            return comparison
         # Find the one at fault, and compare the others.
         alone = [self.compare(problem, [kernel]) for kernel in kernels]
         sound = [index for index, each in enumerate(alone) if each.finalists[0].ok]
@@ -88,7 +86,8 @@ class Worker:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _ask(self, problem: Problem, trials: int, **request: Any) -> Any:
+    def _request(self, problem: Problem, trials: int, method: str, *arguments: object) -> Any:
+        """Call a method of the server, with a time-out that allows for so many trials."""
         roofline_s = self.device.hardware.roofline_us(problem) / 1e6
         timeout_s = TRIAL_TIMEOUT_S + TIMEOUT_ROOFLINES * roofline_s
         for _ in range(MOST_KILLS):
@@ -98,8 +97,8 @@ class Worker:
                     if process.problem != problem:
                         process.problem = None
                         self._load(process, problem, START_TIMEOUT_S + 10 * timeout_s)
-                    return process.ask(trials * timeout_s, **request)
-                except Killed as killed:
+                    return process.request(trials * timeout_s, method, *arguments)
+                except ProcessKilled as killed:
                     self._discard()
                     cause = killed
                 except BaseException:
@@ -118,19 +117,14 @@ class Worker:
 
     def _load(self, process: Channel, problem: Problem, timeout_s: float) -> None:
         try:
-            process.ask(timeout_s, do="load", problem=problem.to_row())
-        except Lost as lost:
-            if "OUT_OF_MEMORY" in str(lost):
+            process.request(timeout_s, "load", problem)
+        except RequestFailed as failure:
+            if "OUT_OF_MEMORY" in str(failure):
                 raise TiletuneError(
                     f"{problem} does not fit in the {self.device.name}'s free memory; "
                     f"stop its other programs, or tune a smaller shape"
                 ) from None
             raise TiletuneError(
-                f"cannot set up {problem} on the {self.device.name}: {lost}. Run `tune doctor`"
+                f"cannot set up {problem} on the {self.device.name}: {failure}. Run `tune doctor`"
             ) from None
         process.problem = problem
-
-
-def _encode(kernel: Launchable) -> list[Any]:
-    artifact, options = kernel
-    return [vars(artifact), list(options)]

@@ -1,4 +1,4 @@
-"""Taking turns on a GPU with other runs, whoever started them."""
+"""A lock on a GPU that all tiletune runs on this machine share, whichever user started them."""
 
 import fcntl
 import os
@@ -14,9 +14,9 @@ LOCK_FOLDERS = (Path("/tmp"), Path("/dev/shm"))
 
 @contextmanager
 def turn_on(device: Device, waiting: Callable[[bool], None] = lambda flag: None) -> Iterator[None]:
-    """Keep other runs off this GPU. The kernel frees the lock when its holder dies.
+    """Hold this GPU's lock. Linux releases it if the holder dies.
 
-    `waiting` is told when a wait begins, and when it ends.
+    `waiting` is called with True when a wait begins, and with False when it ends.
     """
     descriptor = _open_lock(f"tiletune-gpu-{device.uuid}.lock")
     if descriptor is None:  # another run's kernels will be marked as other load
@@ -35,7 +35,10 @@ def turn_on(device: Device, waiting: Callable[[bool], None] = lambda flag: None)
 
 
 def _open_lock(name: str) -> int | None:
-    """Reading is right enough for a lock, and Linux refuses O_CREAT on another user's file here."""
+    """Open the lock file, which another user may own; return None if no folder allows it.
+
+    Read access is enough for `flock`. Linux refuses O_CREAT on another user's file in /tmp.
+    """
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     for folder in LOCK_FOLDERS:
         with suppress(OSError):

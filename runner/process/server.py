@@ -1,31 +1,31 @@
-"""The process that owns the GPU: `python -m tiletune.runner.process.server ORDINAL`.
+"""The worker process that owns a GPU. `channel.Channel` starts it.
 
-It answers each JSON line on standard input with one on standard output. A fault poisons the
-whole process's CUDA context, which is why this is not the process that holds the study.
+It first receives its `Device`, and then requests: the name of a method of `_Server`, with the
+arguments. A fault ruins the CUDA context of a whole process, which is why this is not the process
+that holds the study.
 
-Each request waits for its turn on the GPU. The turn is taken here, so that a run which is
-suspended with Ctrl-Z holds nobody up.
+Each request holds the GPU's lock. The lock is taken here and not in the parent, so that a run
+which is suspended with Ctrl-Z blocks no other run.
 """
 
-import json
-import os
-import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
-from typing import Any
 
-from tiletune.codegen.artifact import Artifact
 from tiletune.errors import TiletuneError
 from tiletune.runner.bench import Bench, Gpu
-from tiletune.runner.device import Device, find_device
+from tiletune.runner.device import Device
 from tiletune.runner.driver import CudaError
 from tiletune.runner.launch import Kernel, LaunchError
+from tiletune.runner.process.channel import Reply
+from tiletune.runner.process.client import Launchable
 from tiletune.runner.process.gpu_lock import turn_on
 from tiletune.runner.reference.kernels import compile_support
-from tiletune.runner.result import Result, Standing, Status
+from tiletune.runner.result import Comparison, Result, Standing, Status
 from tiletune.space.problem import Problem
+from tiletune.system.processes import parent_connection
 
 
 class _Server:
@@ -37,58 +37,55 @@ class _Server:
     def start(self) -> None:
         self._gpu = Gpu(self._device)
 
-    def load(self, problem: dict[str, Any]) -> None:
+    def load(self, problem: Problem) -> None:
         assert self._gpu is not None
         if self._bench is not None:
             self._bench.close()
             self._bench = None
-        self._bench = Bench(self._gpu, Problem.from_row(problem))
+        self._bench = Bench(self._gpu, problem)
 
-    def trial(self, kernel: list[Any], standing: list[Any] | None) -> dict[str, Any]:
+    def trial(self, kernel: Launchable, standing: Standing[Launchable] | None) -> Result:
         assert self._bench is not None
         started = time.monotonic()
         try:
-            against = Standing(_open(standing[0]), *standing[1:]) if standing else None
-            result = self._bench.trial(_open(kernel), against)
+            opened = None
+            if standing is not None:
+                opened = Standing(_open(standing.anchor), standing.anchor_us, standing.best_us)
+            result = self._bench.trial(_open(kernel), opened)
         except LaunchError as error:
             result = Result(Status.LAUNCH_FAILED, str(error))
-        return asdict(replace(result, cost_s=time.monotonic() - started))
+        return replace(result, cost_s=time.monotonic() - started)
 
-    def compare(self, kernels: list[list[Any]]) -> dict[str, Any]:
+    def compare(self, kernels: Sequence[Launchable]) -> Comparison:
         assert self._bench is not None
-        return asdict(self._bench.compare([_open(kernel) for kernel in kernels]))
+        return self._bench.compare([_open(kernel) for kernel in kernels])
 
 
-def _open(kernel: list[Any]) -> Kernel:
+def _open(kernel: Launchable) -> Kernel:
     artifact, options = kernel
-    return _opened(Artifact(**artifact), tuple(options))
+    return _opened(artifact, tuple(options))
 
 
-_opened = cache(Kernel)  # the bench knows its anchor by identity
+_opened = cache(Kernel)  # the bench recognises its reference kernel by identity
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever a kernel or a library prints must not be taken for a reply
-    device = find_device(int(sys.argv[1]))
+    parent = parent_connection()
+    device: Device = parent.recv()
     server = _Server(device)
     with suppress(TiletuneError):  # `start` reports it
-        compile_support(device.capability)  # it is remembered, and needs no turn
+        compile_support(device.capability)  # cached, so it is not compiled under the lock
 
-    def say(**reply: Any) -> None:
-        print(json.dumps(reply), file=replies, flush=True)
-
-    for line in sys.stdin:
-        request = json.loads(line)
+    while True:
+        method, arguments = parent.recv()
         try:
-            with turn_on(device, lambda flag: say(waiting=flag)):
-                answer = getattr(server, request.pop("do"))(**request)
+            with turn_on(device, lambda waiting: parent.send((Reply.WAITING, waiting))):
+                reply = Reply.ANSWER, getattr(server, method)(*arguments)
         except TiletuneError as error:
-            say(refusal=str(error))
+            reply = Reply.ERROR, str(error)
         except (CudaError, LaunchError) as error:
-            say(fault=str(error))
-        else:
-            say(answer=answer)
+            reply = Reply.FAULT, str(error)
+        parent.send(reply)
 
 
 if __name__ == "__main__":

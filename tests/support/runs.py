@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pandas as pd
@@ -16,7 +16,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tiletune.cli import app
-from tiletune.runner import device
+from tiletune.runner import device, rates
 from tiletune.runner.process import client
 from tiletune.studies.storage.store import read_histories
 
@@ -77,15 +77,23 @@ def assert_complete(out, problems=2):
     return trials
 
 
-def run_here(out, variables, *words):
-    """As `Run` and `finish`, but quicker: in this process, so that errors are raised."""
+@contextmanager
+def gpus_here(variables):
+    """Gives this process, and its children, the fake GPUs of these variables."""
     with pytest.MonkeyPatch.context() as patch:
         for name, value in variables.items():
             patch.setenv(name, value)
         patch.syspath_prepend(TESTS / "fake_gpu")  # for the worker
-        patch.setattr(device, "call", device.call)  # so that both are put back
+        patch.setattr(device, "call", device.call)  # so that these three are put back
+        patch.setattr(rates, "run_probe", rates.run_probe)
         patch.setattr(client, "TRIAL_TIMEOUT_S", client.TRIAL_TIMEOUT_S)
         runpy.run_path(str(TESTS / "fake_gpu/sitecustomize.py"))
+        yield
+
+
+def run_here(out, variables, *words):
+    """As `Run` and `finish`, but quicker: in this process, so that errors are raised."""
+    with gpus_here(variables):
         done = CliRunner().invoke(app, _words(out, words, SHAPES), catch_exceptions=False)
     assert done.exit_code == 0, done.output
     return done.output

@@ -1,8 +1,9 @@
-"""`tune doctor`."""
+"""`tune doctor`: checks the GPU, the CUDA libraries, the compilers and the cache."""
 
 import shutil
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import typer
@@ -28,16 +29,18 @@ def doctor(json: o.Json = False) -> None:
         print_grid(("check", "state", "detail"), cells)
     if _command_is_shadowed():
         print("Another program named `tune` is first on PATH; use `tiletune`.", file=sys.stderr)
-    # Without a GPU tiletune still predicts, so only the other checks make a negative answer.
-    if not all(row["ok"] for row in rows if row["check"] != "gpu"):
+    # A run works without a GPU and without its rates, so only the other checks decide the status.
+    if not all(row["ok"] for row in rows if row["check"] not in ("gpu", "rates")):
         raise typer.Exit(1)
 
 
 def _checks() -> dict[str, Callable[[], str]]:
-    from tiletune.codegen import nvrtc, toolchain
+    """Return the checks by name. Each describes what it found, or raises with the remedy."""
+    from tiletune.codegen import toolchain
     from tiletune.codegen.cache import CACHE_VARIABLE, Cache
-    from tiletune.runner.baselines import cublas
+    from tiletune.runner.libraries import library_version, require_libraries
     from tiletune.runner.machine import find_machine
+    from tiletune.runner.rates import unmeasured_rates
     from tiletune.system.resources import usable_cores, usable_memory_bytes
 
     machine = find_machine()
@@ -53,6 +56,23 @@ def _checks() -> dict[str, Callable[[], str]]:
         name = f"{len(machine.devices)} x " * (len(machine.devices) > 1) + device.name
         others = "".join(f"; also {each.name}, with --device" for each in machine.others)
         return f"{name}, sm{device.capability}, {memory}, driver for CUDA {device.driver}{others}"
+
+    def rates() -> str:
+        assert device is not None
+        if device.rates_error is not None:
+            raise TiletuneError(unmeasured_rates(device))
+        hardware = device.hardware
+        clocks_per_ps = hardware.sms * hardware.clock_mhz / 1e6
+        peaks = ", ".join(
+            f"{dtype} {hardware.flops_per_clock(dtype) * clocks_per_ps:,.4g}"
+            for dtype in ("bf16", "tf32", "f64")
+        )
+        return f"peak TFLOP/s at {hardware.clock_mhz:.0f} MHz: {peaks}"
+
+    def library(name: str) -> str:
+        if device is not None:
+            require_libraries(device, name)
+        return library_version(name)
 
     def nvcc() -> str:
         found = toolchain.find_nvcc(*machine.builds_for)
@@ -75,18 +95,20 @@ def _checks() -> dict[str, Callable[[], str]]:
 
     return {
         "gpu": gpu,
+        **({"rates": rates} if device else {}),
         "nvcc": nvcc,
         "c++": lambda: toolchain.find_host_compiler()[1],
         "cutlass": cutlass,
-        "nvrtc": nvrtc.version,
-        "cublas": cublas.version,
+        "nvrtc": partial(library, "NVRTC"),
+        "cublas": partial(library, "cuBLAS"),
+        "bindings": partial(library, "cuda-bindings"),
         "cache": cache,
         "host": lambda: f"{usable_cores()} cores, {usable_memory_bytes() / 2**30:.0f} GiB free",
     }
 
 
 def _command_is_shadowed() -> bool:
-    """Ray and torchtune each install a command of the same name."""
+    """Say whether `tune` is another program's. Ray and torchtune each install one."""
     if (path := shutil.which("tune")) is None:
         return False
     with Path(path).open("rb") as script:

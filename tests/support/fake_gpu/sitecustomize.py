@@ -1,9 +1,12 @@
 """GPUs that compute nothing, for any Python process that has this folder on its path.
 
-Only the driver's description of a device and the bench are replaced. The command, the compilers,
-the worker process, its turns and its time-outs are the real ones.
+Only the driver's description of a device, the rate probe and the bench are replaced. The command,
+the compilers, the worker process, its lock and its time-outs are the real ones.
 
 FAKE_GPUS: names, with commas between them.
+FAKE_GPU_DRIVER: the driver's version, such as 12040.
+FAKE_GPU_CAPABILITY: such as 107.
+FAKE_GPU_SHARE: the part of its architecture's usual rates that the probe finds.
 FAKE_GPU_LOG: a file that gets a line for each request that a GPU finishes.
 FAKE_GPU_SECONDS: what a request takes.
 FAKE_GPU_DEFECTS: such as `hang,crash`, for the first trials of a folder's life.
@@ -21,9 +24,11 @@ from types import SimpleNamespace
 
 NAMES = os.environ.get("FAKE_GPUS", "").split(",")
 LOG = Path(os.environ.get("FAKE_GPU_LOG", os.devnull))
+CAPABILITY = int(os.environ.get("FAKE_GPU_CAPABILITY", 90))
+DRIVER = int(os.environ.get("FAKE_GPU_DRIVER", 13000))
 ATTRIBUTES = {
-    "COMPUTE_CAPABILITY_MAJOR": 9,
-    "COMPUTE_CAPABILITY_MINOR": 0,
+    "COMPUTE_CAPABILITY_MAJOR": CAPABILITY // 10,
+    "COMPUTE_CAPABILITY_MINOR": CAPABILITY % 10,
     "MULTIPROCESSOR_COUNT": 132,
     "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 232448,
     "L2_CACHE_SIZE": 50 << 20,
@@ -40,7 +45,14 @@ def call(function, *arguments):
         case "cuDeviceGetUuid":  # what follows # tells GPUs of one model apart
             return SimpleNamespace(bytes=hashlib.sha256(NAMES[last].encode()).digest()[:16])
     answers = {"cuDeviceGetCount": len(NAMES), "cuDeviceTotalMem": 80 << 30}
-    return (answers | {"cuDriverGetVersion": 13000}).get(function, last)
+    return (answers | {"cuDriverGetVersion": DRIVER}).get(function, last)
+
+
+def run_probe(device):
+    from tiletune.runner.rate_probe import measured_types
+
+    share, hardware = float(os.environ.get("FAKE_GPU_SHARE", 0.97)), device.hardware
+    return {each: share * hardware.flops_per_clock(each) for each in measured_types(hardware.arch)}
 
 
 class Kernel:
@@ -86,9 +98,9 @@ class Bench:
 
 
 if NAMES != [""] and "tiletune.codegen.nvrtc" not in sys.orig_argv:
-    from tiletune.runner import device
+    from tiletune.runner import device, rates
 
-    device.call = call
+    device.call, rates.run_probe = call, run_probe
     if "tiletune.runner.process.server" in sys.orig_argv:
         from tiletune.runner import launch
 
