@@ -12,19 +12,15 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import torch
 from harness import bench_for, open_kernels
 from rivals import inductor, rivals
 from suites import SUITES
-from torch_views import view
 
 import tiletune
 from tiletune import Problem
 from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.cache import Cache
-from tiletune.runner.bench import Bench
 from tiletune.runner.launch import Kernel
-from tiletune.runner.reference.verify import Launch
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key
 from tiletune.space.workload import traffic_bytes
@@ -33,25 +29,13 @@ from tiletune.space.workload import traffic_bytes
 # the bf16 rate, and f64 is the nominal peak.
 BYTES_PER_US = 3.0e6
 TFLOPS = {"bf16": 798, "e4m3": 1495, "f32": 133, "f64": 67}
-REPEATS = 100
+REPEATS = 50  # alone, and as many beside another kernel
 
 Figures = dict[str, Any]
 
 
 def floor_us(problem: Problem) -> float:
     return max(problem.flops / TFLOPS[problem.dtype] / 1e6, traffic_bytes(problem) / BYTES_PER_US)
-
-
-def repeats_exactly(bench: Bench, launch: Launch) -> bool:
-    buffer = bench.operands.buffers["d"]
-    with torch.cuda.stream(torch.cuda.ExternalStream(bench.gpu.stream.handle)):
-        output = view(buffer.start, buffer.length * buffer.size // 8, torch.int64)
-        launch(0)
-        first, differs = output.clone(), torch.zeros((), dtype=torch.bool, device="cuda")
-        for _ in range(REPEATS):
-            launch(0)
-            differs |= (output != first).any()
-        return not differs.item()
 
 
 def measure(
@@ -75,7 +59,7 @@ def measure(
             "speedups": {name: us / time_us for name, us in other_us.items()},
             "error": checked.error,
             "vendor_error": min((r.error or 0 for _, r in bench.baselines.values()), default=None),
-            "repeats_exactly": repeats_exactly(bench, ours),
+            "repeats_exactly": bench.verify_fully([ours], [time_us], REPEATS)[0].ok,
         }
 
 

@@ -8,7 +8,7 @@ import torch
 from torch_views import matrices, view
 
 from tiletune.runner.bench import Bench
-from tiletune.runner.reference.verify import Launch
+from tiletune.runner.operands import Launch
 
 LT_ANSWERS = 8
 
@@ -47,24 +47,24 @@ def torch_launch(bench: Bench, function: Callable[..., Any]) -> Launch:
     stream = torch.cuda.ExternalStream(bench.gpu.stream.handle)
     tensors, cycle = cache(partial(_tensors, bench)), bench.operands.placement.cycle
 
-    def launch(turn: int) -> None:
+    def launch(iteration: int) -> None:
         with torch.cuda.stream(stream):
-            function(*tensors(turn % cycle))
+            function(*tensors(iteration % cycle))
 
     # After this, PyTorch's allocator holds every block that a captured call will ask for.
-    for turn in range(cycle):
-        launch(turn)
+    for iteration in range(cycle):
+        launch(iteration)
     bench.gpu.stream.synchronize()
     return launch
 
 
-def _tensors(bench: Bench, turn: int) -> list[torch.Tensor]:
+def _tensors(bench: Bench, iteration: int) -> list[torch.Tensor]:
     """The arguments of PyTorch's operator for the problem."""
     problem, operands = bench.problem, bench.operands
-    call, (m, n, k) = operands.arguments(turn), (problem.m, problem.n, problem.k)
+    call, (m, n, k) = operands.arguments(iteration), (problem.m, problem.n, problem.k)
     addresses, groups = {"a": call.product.a, "b": call.product.b}, problem.groups or 1
     if name := operands.triangle:
-        addresses[name] = operands.address("dense", turn, operands.placement.wholes[0].a)
+        addresses[name] = operands.address("dense", iteration, operands.placement.wholes[0].a)
     left, right = problem.factor_layouts
     a = matrices(addresses["a"], (1, m, k), left, problem.dtype)[0]
     b = matrices(addresses["b"], (groups, k, n), right, problem.dtype)
@@ -92,6 +92,6 @@ def _best_heuristic(bench: Bench) -> Launch:
     return launches[medians.index(min(medians))]
 
 
-def _matmul(bench: Bench, answer: Callable[..., None], turn: int) -> None:
+def _matmul(bench: Bench, answer: Callable[..., None], iteration: int) -> None:
     (whole,) = bench.operands.placement.wholes
-    answer(bench.operands.product(whole, turn), bench.operands.vectors(whole, turn))
+    answer(bench.operands.product(whole, iteration), bench.operands.vectors(whole, iteration))

@@ -41,7 +41,7 @@ def matrices(address: int, shape: tuple[int, int, int], layout: str, dtype: str)
 
 
 def outputs_and_expected(
-    problem: Problem, operands: Operands, turn: int = 0
+    problem: Problem, operands: Operands, iteration: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The outputs in memory, and a double-precision product of `problem` as its user stated it."""
     layout = problem.layout.ljust(3, "r")
@@ -50,7 +50,7 @@ def outputs_and_expected(
     for whole in operands.placement.wholes:
         if not whole.m:
             continue
-        p = operands.product(whole, turn)
+        p = operands.product(whole, iteration)
         m, n, left, right = (p.n, p.m, p.b, p.a) if layout[2] == "c" else (p.m, p.n, p.a, p.b)
         left_layout, right_layout = problem.factor_layouts
         weights = problem.groups if problem.has_experts else problem.batch
@@ -61,9 +61,9 @@ def outputs_and_expected(
         elif problem.side == "right":
             b = _triangle(b, problem)
         if problem.scales:
-            a, b = _scaled(a, b, problem, operands, turn)
+            a, b = _scaled(a, b, problem, operands, iteration)
         if problem.has_experts:
-            ends = view(operands.arguments(turn).offsets, len(b), torch.int32).tolist()
+            ends = view(operands.arguments(iteration).offsets, len(b), torch.int32).tolist()
             parts = torch.tensor_split(a[0], ends[:-1])
             d = torch.cat([rows @ weight for rows, weight in zip(parts, b, strict=True)])[None]
         else:
@@ -72,16 +72,16 @@ def outputs_and_expected(
         if problem.beta:
             d += problem.beta * matrices(p.c, (len(d), m, n), layout[2], output).to(wide)
         if problem.bias:
-            d += matrices(operands.address("bias", turn) or 0, (1, 1, n), "r", output)
+            d += matrices(operands.address("bias", iteration) or 0, (1, 1, n), "r", output)
         got.append(matrices(p.d, (len(d), m, n), layout[2], output).to(wide).flatten())
         expected.append(d.flatten())
     return torch.cat(got), torch.cat(expected)
 
 
 def _scaled(
-    a: torch.Tensor, b: torch.Tensor, problem: Problem, operands: Operands, turn: int
+    a: torch.Tensor, b: torch.Tensor, problem: Problem, operands: Operands, iteration: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    call = operands.arguments(turn)
+    call = operands.arguments(iteration)
     m, n = (problem.m, problem.n) if problem.scales == "row" else (1, 1)
     scale_a = matrices(call.scale_a, (1, m, 1), "r", "f32")
     return a * scale_a, b * matrices(call.scale_b, (len(b), 1, n), "r", "f32")

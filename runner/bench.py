@@ -10,10 +10,11 @@ from tiletune.runner.clocks import Clocks
 from tiletune.runner.device import Device
 from tiletune.runner.driver import CaptureError, CudaError, Memory
 from tiletune.runner.launch import Kernel, LaunchError
-from tiletune.runner.operands import Operands
+from tiletune.runner.operands import Launch, Operands
 from tiletune.runner.reference.kernels import POISON, Support
+from tiletune.runner.reference.repeats import Neighbour, differing_launches
 from tiletune.runner.reference.tolerance import rounding_error, tolerance
-from tiletune.runner.reference.verify import Launch, Verifier
+from tiletune.runner.reference.verify import Verifier
 from tiletune.runner.result import Comparison, Result, Standing, Status
 from tiletune.runner.timing import Batch, Timer, anchored_result, drifts
 from tiletune.space.problem import Problem
@@ -29,6 +30,7 @@ class Gpu:
         self.support = Support(device)
         self.stream = self.support.stream
         self.cublas = Cublas(self.stream)
+        self.neighbour = Neighbour(self.support)
         self.clocks = Clocks(device.pci_bus_id)
 
 
@@ -46,7 +48,7 @@ class Bench:
             self.verifier = Verifier(self.operands, gpu.support, self._memory)
             self.timer = Timer(self.operands, gpu.support, self._memory)
             self.baselines = self._working_baselines()
-            gpu.stream.synchronize()  # or the reference could run on into another run's turn
+            gpu.stream.synchronize()  # or the reference could outlast our hold on the GPU
         except CudaError:
             self.close()
             raise
@@ -62,8 +64,8 @@ class Bench:
         stream.set_bytes(workspace, POISON, size_bytes + WORKSPACE_GUARD_BYTES)
         self._guards.append(workspace + size_bytes)
 
-        def launch(turn: int, on: int = stream.handle) -> None:
-            call = arguments(turn % cycle)
+        def launch(iteration: int, on: int = stream.handle) -> None:
+            call = arguments(iteration % cycle)
             call.workspace = workspace
             kernel.launch(call, on)
 
@@ -79,6 +81,20 @@ class Bench:
         if any(guard.strip(bytes([POISON])) for guard in guards):
             return Result(Status.OUT_OF_BOUNDS, "wrote past the end of its workspace")
         return result
+
+    def verify_fully(
+        self, launches: Sequence[Launch], times_us: Sequence[float], least_repeats: int = 0
+    ) -> list[Result]:
+        """What a kernel must pass to win: `verify`, special values, and the same bits each time."""
+        results = []
+        special = self.verifier.check_special_values(launches, self.tolerance)
+        for launch, on_special, time_us in zip(launches, special, times_us, strict=False):
+            race = differing_launches(
+                launch, self.operands, self.gpu.neighbour, time_us, least_repeats
+            )
+            checks = self.verify(launch), Result(Status.WRONG_RESULT if race else Status.OK, race)
+            results.append(next((r for r in (*checks, on_special) if not r.ok), checks[0]))
+        return results
 
     def trial(self, kernel: Kernel, standing: Standing[Kernel] | None = None) -> Result:
         """Verify a kernel and, if it is right, screen it."""
@@ -97,7 +113,7 @@ class Bench:
         return anchored_result(self._timed(result, samples), ratio * standing.anchor_us)
 
     def compare(self, kernels: Sequence[Kernel]) -> Comparison:
-        """Time kernels and the fastest baseline in turns, then verify the kernels once more."""
+        """Time kernels and the fastest baseline in turns, then verify the kernels fully."""
         self._release_workspaces()
         launches = [self.bind(kernel) for kernel in kernels]
         screened = {
@@ -110,10 +126,12 @@ class Bench:
             for taken, drift in zip(samples, drifts(samples), strict=True)
         ]
 
-        finalists = []
-        for launch, result in zip(launches, timed, strict=False):
-            checked = self.verify(launch)
-            finalists.append(replace(result, error=checked.error) if checked.ok else checked)
+        finalists = [
+            replace(result, error=checked.error) if checked.ok else checked
+            for result, checked in zip(
+                timed, self.verify_fully(launches, [each.time_us for each in timed]), strict=False
+            )
+        ]
         if not close:
             return Comparison(tuple(finalists))
         rivals = dict(zip(close, timed[len(launches) :], strict=True))

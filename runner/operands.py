@@ -2,6 +2,7 @@
 
 import itertools
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tiletune.runner.driver import Memory
@@ -10,6 +11,9 @@ from tiletune.runner.placement import Placed, buffers, place
 from tiletune.runner.reference.kernels import PART_CODES, POISON, TYPE_CODES, Fill, Support
 from tiletune.space.dtypes import STORED
 from tiletune.space.problem import Problem
+
+Launch = Callable[[int], None]
+"""Enqueues one launch, on the operands of the iteration that it is given."""
 
 
 class Buffer(NamedTuple):
@@ -33,7 +37,7 @@ class Vectors(NamedTuple):
 class Operands:
     """Everything outside the matrices is poison, and so is the triangle that must not be read.
 
-    Launch number `turn` uses set `turn % sets` and routing `turn % routings`.
+    Launch number `iteration` uses set `iteration % sets` and routing `iteration % routings`.
     """
 
     def __init__(
@@ -42,7 +46,7 @@ class Operands:
         self.problem = problem
         self.placement = place(problem, support.device.hardware.l2_bytes if rotate else 1)
         self.triangle = {"left": "a", "right": "b", None: None}[problem.side]
-        self._support, self._memory = support, memory
+        self.support, self._memory = support, memory
         self.buffers: dict[str, Buffer] = {}
         for name, (dtype, length) in buffers(problem, self.placement).items():
             stored = STORED[dtype]
@@ -53,40 +57,42 @@ class Operands:
         self._fill_all()
         self._tables = self._upload_tables()
 
-    def address(self, name: str, turn: int = 0, offset: int = 0) -> int | None:
+    def address(self, name: str, iteration: int = 0, offset: int = 0) -> int | None:
         """Of an element in a buffer, or None if the problem has no such operand."""
         if (buffer := self.buffers.get(name)) is None:
             return None
-        return buffer.start + (turn % self.placement.sets * buffer.length + offset) * buffer.size
-
-    def vectors(self, placed: Placed, turn: int) -> Vectors:
-        per_row = self.problem.scales == "row"
-        return Vectors(
-            self.address("bias", turn),
-            self.address("scale_a", turn, placed.row * per_row),
-            self.address("scale_b", turn, placed.expert * (placed.n if per_row else 1)),
+        return (
+            buffer.start + (iteration % self.placement.sets * buffer.length + offset) * buffer.size
         )
 
-    def product(self, placed: Placed, turn: int) -> Product:
+    def vectors(self, placed: Placed, iteration: int) -> Vectors:
+        per_row = self.problem.scales == "row"
+        return Vectors(
+            self.address("bias", iteration),
+            self.address("scale_a", iteration, placed.row * per_row),
+            self.address("scale_b", iteration, placed.expert * (placed.n if per_row else 1)),
+        )
+
+    def product(self, placed: Placed, iteration: int) -> Product:
         offsets = {"a": placed.a, "b": placed.b, "c": placed.d, "d": placed.d}
-        pointers = [self.address(name, turn, offset) for name, offset in offsets.items()]
+        pointers = [self.address(name, iteration, offset) for name, offset in offsets.items()]
         strides = (placed.lda, placed.ldb, placed.n, placed.n)
         return Product(placed.m, placed.n, placed.k, *pointers, *strides)
 
-    def placed(self, turn: int) -> list[Placed]:
+    def placed(self, iteration: int) -> list[Placed]:
         """The non-empty products of a launch."""
-        routing = self.placement.routings[turn % len(self.placement.routings)]
+        routing = self.placement.routings[iteration % len(self.placement.routings)]
         return [placed for placed in routing if placed.m]
 
-    def products(self, turn: int) -> list[Product]:
-        return [self.product(placed, turn) for placed in self.placed(turn)]
+    def products(self, iteration: int) -> list[Product]:
+        return [self.product(placed, iteration) for placed in self.placed(iteration)]
 
-    def arguments(self, turn: int) -> Arguments:
+    def arguments(self, iteration: int) -> Arguments:
         problem = self.problem
         m, n, k = problem.m, problem.n, problem.k
-        table = self._tables[turn % len(self._tables)] if self._tables else None
+        table = self._tables[iteration % len(self._tables)] if self._tables else None
         return Arguments(
-            product=self.product(self.placement.wholes[0], turn),
+            product=self.product(self.placement.wholes[0], iteration),
             batch=problem.batch,
             groups=problem.groups or 0,
             stride_a=m * k,
@@ -95,7 +101,7 @@ class Operands:
             stride_d=m * n,
             alpha=problem.alpha,
             beta=problem.beta,
-            **self.vectors(self.placement.wholes[0], turn)._asdict(),
+            **self.vectors(self.placement.wholes[0], iteration)._asdict(),
             scale_step=problem.scales == "row",
             offsets=table if problem.has_experts else None,
             products=table if problem.sizes else None,
@@ -129,7 +135,7 @@ class Operands:
             fill.order, fill.part = problem.k, PART_CODES["lower" if lower else "upper"]
             fill.unit, fill.dense = problem.diag == "unit", name == "dense"
             fill.conjugate = problem.conj and name == "dense"
-        self._support.run("fill", fill, self._support.blocks_for(count), self.placement.sets)
+        self.support.run("fill", fill, self.support.blocks_for(count), self.placement.sets)
 
     def _upload_tables(self) -> list[int]:
         """Experts' offsets for each routing, or the list of products for each set."""
@@ -139,10 +145,10 @@ class Operands:
                 ends = itertools.accumulate(placed.m for placed in routing)
                 tables.append(struct.pack(f"{len(routing)}i", *ends))
         elif self.problem.sizes:
-            for turn in range(placement.sets):
-                tables.append(b"".join(bytes(self.product(p, turn)) for p in placement.wholes))
+            for iteration in range(placement.sets):
+                tables.append(b"".join(bytes(self.product(p, iteration)) for p in placement.wholes))
         if not tables:
             return []
         first = self._memory.allocate(sum(map(len, tables)))
-        self._support.stream.upload(first, b"".join(tables))
+        self.support.stream.upload(first, b"".join(tables))
         return [first + index * len(tables[0]) for index in range(len(tables))]

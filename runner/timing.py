@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 from tiletune.runner.clocks import met_other_load
 from tiletune.runner.driver import Graph, Memory, Stopwatch
-from tiletune.runner.operands import Operands
+from tiletune.runner.operands import Launch, Operands
 from tiletune.runner.reference.kernels import Support, Sweep
-from tiletune.runner.reference.verify import Launch
 from tiletune.runner.result import Result
 from tiletune.space.workload import traffic_bytes
 
@@ -108,10 +107,10 @@ class Timer:
         for batch in batches * 2:
             batch.graph.replay()
         watches: list[list[Stopwatch]] = [[] for _ in batches]
-        for turn in range(rounds):
+        for iteration in range(rounds):
             # The order rotates and reverses, so that no contender always follows the same one.
-            order = [(turn // 2 + place) % len(batches) for place in range(len(batches))]
-            for index in reversed(order) if turn % 2 else order:
+            order = [(iteration // 2 + place) % len(batches) for place in range(len(batches))]
+            for index in reversed(order) if iteration % 2 else order:
                 watches[index].append(self._start(batches[index]))
         return [
             [watch.read_us() / batch.launches for watch in taken]
@@ -126,8 +125,8 @@ class Timer:
         count = self._cycle * math.ceil(wanted / self._cycle)
 
         def enqueue() -> None:
-            for turn in range(count):
-                launch(turn)
+            for iteration in range(count):
+                launch(iteration)
 
         return Batch(Graph(self._support.stream, enqueue), count)
 

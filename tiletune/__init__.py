@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tiletune.space.rules import problem_rule, rule
     from tiletune.studies.tuning.run import TuneResult, tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Problem",
     "Table",

@@ -7,9 +7,8 @@ from functools import cache, partial
 from tiletune.runner.baselines.cublas import BLAS_LETTERS, Cublas, Matmul
 from tiletune.runner.driver import Memory, Stream
 from tiletune.runner.launch import Product
-from tiletune.runner.operands import Operands
+from tiletune.runner.operands import Launch, Operands
 from tiletune.runner.placement import Placed, needs_dense_triangle
-from tiletune.runner.reference.verify import Launch
 from tiletune.space.dtypes import DTYPES
 
 
@@ -31,7 +30,9 @@ def vendor_routines(
     if problem.beta or problem.bias or problem.scales:  # the other calls take none of these
         return routines
     if problem.kind == "gemm":
-        routines["cublasGemmEx"] = lambda turn: cublas.gemm(problem, operands.products(turn)[0])
+        routines["cublasGemmEx"] = lambda iteration: cublas.gemm(
+            problem, operands.products(iteration)[0]
+        )
         return routines
     # cuBLAS cannot see the pointers in a device array; it takes them for aligned, and faults.
     aligned = _aligned(operands, dtype.size, lambda p: (p.a, p.b, p.d))
@@ -53,27 +54,29 @@ def _triangular_routines(cublas: Cublas, operands: Operands) -> dict[str, Launch
         name = f"cublas{letter}trmm"
         if problem.conj and needs_dense_triangle(problem):
             return {
-                f"{name}, conjugated beforehand": lambda turn: cublas.trmm(problem, dense(turn))
+                f"{name}, conjugated beforehand": lambda iteration: cublas.trmm(
+                    problem, dense(iteration)
+                )
             }
-        routines[name] = lambda turn: cublas.trmm(problem, operands.products(turn)[0])
+        routines[name] = lambda iteration: cublas.trmm(problem, operands.products(iteration)[0])
     if needs_dense_triangle(problem):
-        routines["cublasGemmEx, masked"] = lambda turn: cublas.gemm(problem, dense(turn))
+        routines["cublasGemmEx, masked"] = lambda iteration: cublas.gemm(problem, dense(iteration))
     return routines
 
 
-def _with_dense_triangle(operands: Operands, turn: int) -> Product:
-    (product,), (whole,) = operands.products(turn), operands.placement.wholes
+def _with_dense_triangle(operands: Operands, iteration: int) -> Product:
+    (product,), (whole,) = operands.products(iteration), operands.placement.wholes
     name = str(operands.triangle)
-    setattr(product, name, operands.address("dense", turn, getattr(whole, name)))
+    setattr(product, name, operands.address("dense", iteration, getattr(whole, name)))
     return product
 
 
 def _looped_matmul(cublas: Cublas, operands: Operands) -> Launch:
     plans: dict[tuple[int, ...], Matmul] = {}
 
-    def launch(turn: int) -> None:
-        for placed in operands.placed(turn):
-            p, vectors = operands.product(placed, turn), operands.vectors(placed, turn)
+    def launch(iteration: int) -> None:
+        for placed in operands.placed(iteration):
+            p, vectors = operands.product(placed, iteration), operands.vectors(placed, iteration)
             key = (p.m, p.n, p.k, p.a % 256, p.b % 256, p.d % 256)
             if key not in plans:
                 plans[key] = cublas.matmuls(operands.problem, p, vectors)[0]
@@ -85,13 +88,15 @@ def _looped_matmul(cublas: Cublas, operands: Operands) -> Launch:
 def _grouped(cublas: Cublas, operands: Operands, stream: Stream, memory: Memory) -> Launch:
     cycle = operands.placement.cycle
     products = cache(operands.products)
-    turn_bytes = 3 * 8 * (operands.problem.groups or 1)
-    pointers = memory.allocate(cycle * turn_bytes)
+    iteration_bytes = 3 * 8 * (operands.problem.groups or 1)
+    pointers = memory.allocate(cycle * iteration_bytes)
     tables = []
-    for turn in range(cycle):
-        addresses = [getattr(p, name) for name in "abd" for p in products(turn)]
-        tables.append(struct.pack(f"{len(addresses)}Q", *addresses).ljust(turn_bytes, b"\0"))
+    for iteration in range(cycle):
+        addresses = [getattr(p, name) for name in "abd" for p in products(iteration)]
+        tables.append(struct.pack(f"{len(addresses)}Q", *addresses).ljust(iteration_bytes, b"\0"))
     stream.upload(pointers, b"".join(tables))
-    return lambda turn: cublas.grouped(
-        operands.problem, products(turn % cycle), pointers + turn % cycle * turn_bytes
+    return lambda iteration: cublas.grouped(
+        operands.problem,
+        products(iteration % cycle),
+        pointers + iteration % cycle * iteration_bytes,
     )

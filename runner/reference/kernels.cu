@@ -1,6 +1,6 @@
 // The runner's own kernels: random operands, the reference product, and the comparison.
 // They take the element type at run time, so one build serves every problem.
-// Each structure has a twin in support.py. To them, a complex number is two real elements.
+// Each structure has a twin in kernels.py. To them, a complex number is two real elements.
 
 typedef long long i64;
 typedef unsigned long long u64;
@@ -18,6 +18,9 @@ __device__ double load(const void *data, i64 index, int type) {
     if (type == kS32) return static_cast<const int *>(data)[index];
     if (type == kS8) return static_cast<const signed char *>(data)[index];
     unsigned byte = static_cast<const unsigned char *>(data)[index];
+    if ((byte & 0x7F) > (type == kE4M3 ? 0x7E : 0x7B)) {  // NaN, or e5m2's infinity
+      return __uint_as_float((byte & 0x80) << 24 | 0x7F800000 | (byte & 3) << 21);
+    }
     return __uint_as_float((byte & 0x80) << 24 | (byte & 0x7F) << fp8_shift(type)) * fp8_scale(type);
   }
   unsigned short bits = static_cast<const unsigned short *>(data)[index];
@@ -120,6 +123,7 @@ struct Reference {
   double alpha, beta;
   i64 m, n, k;
   int type, output_type, scale_step, blocks;
+  int border_only;  // compute only the first row and the first column of tiles
 };
 
 // One expert's tiles would leave most of the GPU idle.
@@ -154,6 +158,7 @@ __device__ void product(const Reference &r) {
   i64 across = (r.n + kTile - 1) / kTile, down = (r.m + kTile - 1) / kTile;
   i64 n0 = blockIdx.x % across * kTile, m0 = blockIdx.x / across % down * kTile;
   i64 batch = blockIdx.x / across / down;
+  if (r.border_only && (batch || (m0 && n0))) return;
   int x = threadIdx.x % 16, y = threadIdx.x / 16;
   double sum[4][4] = {}, lost[4][4] = {};
   for (i64 k0 = 0; k0 < r.k; k0 += kDepth) {
@@ -185,7 +190,8 @@ __device__ void product(const Reference &r) {
     i64 row = m0 + y + e / 4 * 16, column = n0 + x + e % 4 * 16;
     if (row >= r.m || column >= r.n) continue;
     i64 index = (batch * r.m + row) * r.n + column;
-    double value = r.alpha * (sum[e / 4][e % 4] + lost[e / 4][e % 4]);
+    double total = sum[e / 4][e % 4], rest = lost[e / 4][e % 4];
+    double value = r.alpha * (isfinite(rest) ? total + rest : total);
     if (r.left.scales) value *= r.left.scales[row * r.scale_step];
     if (r.right.scales) value *= r.right.scales[column * r.scale_step];
     if (r.c) value += r.beta * load(r.c, index, r.output_type);
@@ -204,7 +210,7 @@ extern "C" __global__ void reference_compensated(const __grid_constant__ Referen
 
 // ---------------------------------------------------------------------------------------------
 
-struct Tally {
+struct ErrorStats {
   double error_squares, reference_squares;
   u64 outputs, unwritten, wrong, stray;
   u64 last_bad;  // the largest index that is unwritten, wrong or stray
@@ -212,11 +218,12 @@ struct Tally {
 
 struct Compare {
   const void *output;
-  const double *reference;  // NaN wherever the buffer holds no output
-  Tally *tally;
+  const double *reference;  // poison wherever the buffer holds no output
+  ErrorStats *stats;
   i64 count;
   double relative, absolute;
-  int type;
+  double overflow;  // from this magnitude on, an output may be infinite
+  int type, complex;
 };
 
 template <class T>
@@ -225,13 +232,30 @@ __device__ void add_warp(T *total, T value) {
   if (threadIdx.x % 32 == 0 && value != 0) atomicAdd(total, value);
 }
 
+// Whether the reference is NaN, infinite or near it; for a complex number, in either part.
+__device__ bool is_special(const Compare &c, i64 i) {
+  return !(fabs(c.reference[i]) < c.overflow && fabs(c.reference[i ^ c.complex]) < c.overflow);
+}
+
+// Multiplying a complex sum by alpha spreads an infinity of one part to the other as NaN.
+__device__ bool matches_special(const Compare &c, i64 i) {
+  double expected = c.reference[i], got = load(c.output, i, c.type);
+  if (c.complex && !isfinite(got)) return true;
+  if (isnan(expected)) return isnan(got);
+  if (isinf(got)) return (got > 0) == (expected > 0);
+  return isfinite(expected) && fabs(got - expected) <= c.absolute + c.relative * fabs(expected);
+}
+
 extern "C" __global__ void compare(Compare c) {
-  Tally t = {};
+  ErrorStats t = {};
   for (i64 i = first_index(); i < c.count; i += index_step()) {
     double expected = c.reference[i];
     bool poison = is_poison(c.output, i, c.type), bad;
-    if (isnan(expected)) {
+    if (is_poison(c.reference, i, kF64)) {
       t.stray += bad = !poison;
+    } else if (is_special(c, i)) {
+      bad = poison || !matches_special(c, i);
+      t.outputs += 1, t.unwritten += poison, t.wrong += bad;
     } else {
       double error = fabs(load(c.output, i, c.type) - expected);
       bad = !(error <= c.absolute + c.relative * fabs(expected));
@@ -241,13 +265,52 @@ extern "C" __global__ void compare(Compare c) {
     }
     if (bad) t.last_bad = i;
   }
-  add_warp(&c.tally->error_squares, t.error_squares);
-  add_warp(&c.tally->reference_squares, t.reference_squares);
-  add_warp(&c.tally->outputs, t.outputs);
-  add_warp(&c.tally->unwritten, t.unwritten);
-  add_warp(&c.tally->wrong, t.wrong);
-  add_warp(&c.tally->stray, t.stray);
-  if (t.last_bad) atomicMax(&c.tally->last_bad, t.last_bad);
+  add_warp(&c.stats->error_squares, t.error_squares);
+  add_warp(&c.stats->reference_squares, t.reference_squares);
+  add_warp(&c.stats->outputs, t.outputs);
+  add_warp(&c.stats->unwritten, t.unwritten);
+  add_warp(&c.stats->wrong, t.wrong);
+  add_warp(&c.stats->stray, t.stray);
+  if (t.last_bad) atomicMax(&c.stats->last_bad, t.last_bad);
+}
+
+// ---------------------------------------------------------------------------------------------
+
+struct Checksum {
+  u64 *words, *total;
+  i64 count;
+};
+
+// Adds up a hash of every word and its place, and leaves poison behind for the next launch.
+extern "C" __global__ void checksum(Checksum c) {
+  u64 sum = 0;
+  for (i64 i = first_index(); i < c.count; i += index_step()) {
+    u64 x = (c.words[i] ^ i * 0x9E3779B97F4A7C15ull) * 0xBF58476D1CE4E5B9ull;
+    sum += (x ^ x >> 29) * 0x94D049BB133111EBull;
+    c.words[i] = ~0ull;
+  }
+  add_warp(c.total, sum);
+}
+
+struct Contend {
+  const volatile int *stop;
+  u64 duration_ns;
+};
+
+// Keeps a multiprocessor's shared-memory pipe full of bank conflicts, so that the loads and stores
+// of a kernel beside it take far longer than usual. It is small, to fit beside most kernels.
+extern "C" __global__ void contend(Contend c) {
+  __shared__ uint4 lines[8][8];
+  unsigned address = unsigned(__cvta_generic_to_shared(&lines[threadIdx.x % 8][threadIdx.x / 8 % 4]));
+  u64 start, now;
+  asm volatile("mov.u64 %0, %globaltimer;" : "=l"(start));
+  do {
+#pragma unroll
+    for (int i = 0; i < 64; ++i) {
+      asm volatile("st.volatile.shared.v4.u32 [%0], {%0, %0, %0, %0};" ::"r"(address) : "memory");
+    }
+    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
+  } while (now - start < c.duration_ns && !*c.stop);
 }
 
 // ---------------------------------------------------------------------------------------------

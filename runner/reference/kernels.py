@@ -1,4 +1,4 @@
-"""The kernels of support.cu, and the structures that they take."""
+"""The kernels of kernels.cu, and the structures that they take."""
 
 import ctypes
 from ctypes import c_double, c_int32, c_int64, c_uint64, c_void_p
@@ -46,7 +46,7 @@ class Reference(ctypes.Structure):
         *_members(c_void_p, "c bias d"),
         *_members(c_double, "alpha beta"),
         *_members(c_int64, "m n k"),
-        *_members(c_int32, "type output_type scale_step blocks"),
+        *_members(c_int32, "type output_type scale_step blocks border_only"),
     )
 
 
@@ -54,7 +54,7 @@ class References(ctypes.Structure):
     _fields_ = (("each", Reference * REFERENCES_AT_ONCE),)
 
 
-class Tally(ctypes.Structure):
+class ErrorStats(ctypes.Structure):
     _fields_ = (
         *_members(c_double, "error_squares reference_squares"),
         *_members(c_uint64, "outputs unwritten wrong stray last_bad"),
@@ -63,11 +63,19 @@ class Tally(ctypes.Structure):
 
 class Compare(ctypes.Structure):
     _fields_ = (
-        *_members(c_void_p, "output reference tally"),
+        *_members(c_void_p, "output reference stats"),
         ("count", c_int64),
-        *_members(c_double, "relative absolute"),
-        ("type", c_int32),
+        *_members(c_double, "relative absolute overflow"),
+        *_members(c_int32, "type complex"),
     )
+
+
+class Checksum(ctypes.Structure):
+    _fields_ = (*_members(c_void_p, "words total"), ("count", c_int64))
+
+
+class Contend(ctypes.Structure):
+    _fields_ = (("stop", c_void_p), ("duration_ns", c_uint64))
 
 
 class Sweep(ctypes.Structure):
@@ -95,8 +103,10 @@ class Support:
         self._module = call("cuModuleLoadData", compile_support(device.capability))
 
     def run(self, name: str, argument: ctypes.Structure, blocks: int, sets: int = 1) -> None:
-        function = call("cuModuleGetFunction", self._module, name.encode())
-        self.stream.launch(function, (blocks, sets), THREADS, argument)
+        self.stream.launch(self.function(name), (blocks, sets), THREADS, argument)
+
+    def function(self, name: str) -> Any:
+        return call("cuModuleGetFunction", self._module, name.encode())
 
     def blocks_for(self, elements: int) -> int:
         """A grid for a kernel that strides over so many elements."""

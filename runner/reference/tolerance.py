@@ -1,7 +1,7 @@
 """How far from the reference a right kernel may be."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tiletune.space.dtypes import DTYPES, STORED
 from tiletune.space.problem import Problem
@@ -10,6 +10,8 @@ MARGIN = 2.0  # times the error of the vendor's routine, or of rounding alone if
 TYPICAL_ROUNDING = 0.425  # the root mean square of a rounding, as a share of the largest
 SPLIT_F32_ERROR = 2.0**-21  # three tf32 products leave out the fourth, and the last two bits
 FAST_ACCUM_DRIFT = 2.0**-21  # for each k: fp8 sums are cut to about 14 bits, always towards zero
+LARGEST = {"f16": 65504.0, "bf16": 3.39e38, "f32": 3.4e38, "f64": 1.79e308}
+NEAR_OVERFLOW = 0.98
 
 
 @dataclass(frozen=True)
@@ -18,17 +20,28 @@ class Tolerance:
 
     Attributes:
         magnitude: The size of a typical output, given operands of unit variance.
+        overflow: From this size on, an output may be infinite.
     """
 
     overall: float
     absolute: float
     relative: float
     magnitude: float
+    overflow: float = math.inf
 
     def allows(self, error_squares: float, reference_squares: float, outputs: int) -> bool:
         """A few outputs make a noisy norm, and may cancel to nothing, so they get more room."""
         squares = max(reference_squares, min(outputs, 16) * self.magnitude**2)
         return error_squares <= squares * (self.overall * (1 + 4 / math.sqrt(outputs))) ** 2
+
+    def for_special_values(self, problem: Problem) -> "Tolerance":
+        """The limits where an output is one huge term, whose error no other terms average out."""
+        dtype = DTYPES[problem.dtype]
+        if dtype.is_integer:
+            return self
+        in_sums = LARGEST[STORED[dtype.accumulator].real] * min(1, abs(problem.alpha) or 1)
+        overflow = NEAR_OVERFLOW * min(in_sums, LARGEST[STORED[dtype.output].real])
+        return replace(self, relative=4 * self.relative, overflow=overflow)
 
 
 def rounding_error(problem: Problem) -> float:

@@ -2,11 +2,11 @@
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 
 from tiletune.runner.driver import Graph, Memory
-from tiletune.runner.operands import Operands
+from tiletune.runner.operands import Launch, Operands
 from tiletune.runner.placement import Placed
 from tiletune.runner.reference.kernels import (
     PART_CODES,
@@ -14,18 +14,16 @@ from tiletune.runner.reference.kernels import (
     REFERENCE_TILE,
     REFERENCES_AT_ONCE,
     Compare,
+    ErrorStats,
     Factor,
     Reference,
     References,
     Support,
-    Tally,
 )
+from tiletune.runner.reference.special_values import special_values
 from tiletune.runner.reference.tolerance import Tolerance
 from tiletune.runner.result import Result, Status
 from tiletune.space.dtypes import DTYPES
-
-Launch = Callable[[int], None]
-"""Enqueues one launch, on the operands of a turn."""
 
 
 class Verifier:
@@ -35,54 +33,81 @@ class Verifier:
         self._operands, self._support = operands, support
         self._output = operands.buffers["d"]
         self._length = self._output.length * self._output.parts
-        self._tally = memory.allocate(ctypes.sizeof(Tally))
+        self._stats = memory.allocate(ctypes.sizeof(ErrorStats))
         self.references: list[int] = []
-        for turn in range(len(operands.placement.routings)):
+        for iteration in range(len(operands.placement.routings)):
             self.references.append(memory.allocate(8 * self._length))
             support.stream.set_bytes(self.references[-1], POISON, 8 * self._length)
-            self._compute([self._reference(placed, turn) for placed in operands.placed(turn)])
+            self._compute(
+                [self._reference(placed, iteration) for placed in operands.placed(iteration)]
+            )
 
     def check(self, launch: Launch, tolerance: Tolerance) -> Result:
         """Run on every routing, from a graph, into a poisoned output."""
-        stream, operands = self._support.stream, self._operands
         launch(0)  # libraries set themselves up on a first call, which a capture cannot hold
-        worst, type_code = 0.0, self._output.type_code
-        for turn, reference in enumerate(self.references):
-            output = operands.address("d", turn)
-            assert output is not None
-            stream.set_bytes(output, POISON, self._output.length * self._output.size)
-            stream.set_bytes(self._tally, 0, ctypes.sizeof(Tally))
-            graph = Graph(stream, partial(launch, turn))
-            graph.replay()
-            limits = (tolerance.relative, tolerance.absolute)
-            job = Compare(output, reference, self._tally, self._length, *limits, type_code)
-            self._support.run("compare", job, self._support.blocks_for(self._length))
-            tally = Tally.from_buffer_copy(stream.download(self._tally, ctypes.sizeof(Tally)))
-            result = self._judge(tally, tolerance)
+        worst = 0.0
+        for iteration in range(len(self.references)):
+            result = self._judge(self._compare(launch, iteration, tolerance), tolerance)
             if not result.ok:
                 return result
             worst = max(worst, result.error or 0.0)
         return Result(Status.OK, error=worst)
 
-    def _judge(self, tally: Tally, tolerance: Tolerance) -> Result:
-        error = math.sqrt(tally.error_squares / (tally.reference_squares or 1))
-        if tally.stray:
+    def check_special_values(
+        self, launches: Sequence[Launch], tolerance: Tolerance
+    ) -> list[Result]:
+        """Run each on operands that hold infinities, NaN and the largest numbers."""
+        affected = self._reference(self._operands.placed(0)[0], 0)
+        affected.border_only = True
+        limits = tolerance.for_special_values(self._operands.problem)
+        with special_values(self._operands):
+            self._compute([affected])
+            found = [self._compare(launch, 0, limits) for launch in launches]
+        self._compute([affected])
+        cause = "with infinities, NaN and the largest numbers in its operands"
+        return [
+            Result(Status.WRONG_RESULT, f"{cause}, {self._wrong(stats)}")
+            if stats.wrong
+            else Result(Status.OK)
+            for stats in found
+        ]
+
+    def _compare(self, launch: Launch, iteration: int, tolerance: Tolerance) -> ErrorStats:
+        stream, output = self._support.stream, self._operands.address("d", iteration)
+        assert output is not None
+        stream.set_bytes(output, POISON, self._output.length * self._output.size)
+        stream.set_bytes(self._stats, 0, ctypes.sizeof(ErrorStats))
+        graph = Graph(stream, partial(launch, iteration))
+        graph.replay()
+        job = Compare(
+            *(output, self.references[iteration], self._stats, self._length),
+            *(tolerance.relative, tolerance.absolute, tolerance.overflow),
+            *(self._output.type_code, self._output.parts > 1),
+        )
+        self._support.run("compare", job, self._support.blocks_for(self._length))
+        return ErrorStats.from_buffer_copy(stream.download(self._stats, ctypes.sizeof(ErrorStats)))
+
+    def _judge(self, stats: ErrorStats, tolerance: Tolerance) -> Result:
+        error = math.sqrt(stats.error_squares / (stats.reference_squares or 1))
+        if stats.stray:
             return Result(
-                Status.OUT_OF_BOUNDS, f"wrote {tally.stray:,} elements outside its output"
+                Status.OUT_OF_BOUNDS, f"wrote {stats.stray:,} elements outside its output"
             )
-        if tally.unwritten == tally.outputs:
-            return Result(Status.NO_OUTPUT, f"wrote none of its {tally.outputs:,} outputs")
-        if tally.wrong:
-            unwritten = f" ({tally.unwritten:,} never written)" if tally.unwritten else ""
-            message = (
-                f"{tally.wrong:,} of {tally.outputs:,} outputs are wrong{unwritten}, "
-                f"the last at {self._position(tally.last_bad // self._output.parts)}"
-            )
-            return Result(Status.WRONG_RESULT, message, error=error)
-        if not tolerance.allows(tally.error_squares, tally.reference_squares, tally.outputs):
+        if stats.unwritten == stats.outputs:
+            return Result(Status.NO_OUTPUT, f"wrote none of its {stats.outputs:,} outputs")
+        if stats.wrong:
+            return Result(Status.WRONG_RESULT, self._wrong(stats), error=error)
+        if not tolerance.allows(stats.error_squares, stats.reference_squares, stats.outputs):
             message = f"the overall error is {error:.2e}, and the limit {tolerance.overall:.2e}"
             return Result(Status.WRONG_RESULT, message, error=error)
         return Result(Status.OK, error=error)
+
+    def _wrong(self, stats: ErrorStats) -> str:
+        unwritten = f" ({stats.unwritten:,} never written)" if stats.unwritten else ""
+        return (
+            f"{stats.wrong:,} of {stats.outputs:,} outputs are wrong{unwritten}, "
+            f"the last at {self._position(stats.last_bad // self._output.parts)}"
+        )
 
     def _position(self, index: int) -> str:
         wholes = self._operands.placement.wholes
@@ -97,9 +122,9 @@ class Verifier:
             some = tuple(jobs[first : first + REFERENCES_AT_ONCE])
             self._support.run(name, References(some), max(job.blocks for job in some), len(some))
 
-    def _reference(self, placed: Placed, turn: int) -> Reference:
+    def _reference(self, placed: Placed, iteration: int) -> Reference:
         operands, problem = self._operands, self._operands.problem
-        p = operands.product(placed, turn)
+        p = operands.product(placed, iteration)
         left_layout, right_layout = problem.factor_layouts
         left = Factor(p.a, *((p.lda, 1) if left_layout == "r" else (1, p.lda)), p.m * p.k)
         right = Factor(p.b, *((1, p.ldb) if right_layout == "r" else (p.ldb, 1)), p.k * p.n)
@@ -112,10 +137,10 @@ class Verifier:
         left.k_doubled = right.k_doubled = right.outer_doubled = parts > 1
         (right if problem.side == "right" else left).conjugate = problem.conj
         n, k = p.n * parts, p.k * parts
-        bias, left.scales, right.scales = operands.vectors(placed, turn)
+        bias, left.scales, right.scales = operands.vectors(placed, iteration)
         return Reference(
             *(left, right, p.c, bias),
-            *(self.references[turn] + 8 * parts * placed.d, problem.alpha, problem.beta),
+            *(self.references[iteration] + 8 * parts * placed.d, problem.alpha, problem.beta),
             *(p.m, n, k, *(operands.buffers[name].type_code for name in "ad")),
             problem.scales == "row",
             problem.batch * -(-p.m // REFERENCE_TILE) * -(-n // REFERENCE_TILE),

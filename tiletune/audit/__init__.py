@@ -63,8 +63,15 @@ def try_cases(
                     if not isinstance(built, Artifact):
                         result = Result(Status.COMPILE_FAILED, built.message)
                     elif worker and case.target.timed_on:
-                        result = worker.trial(case.problem, (built, case.config.launch_options))
+                        result = _run(worker, case, built)
                     yield Finding(case, capability, result)
+
+
+def _run(worker: Worker, case: Case, built: Artifact) -> Result:
+    """Verify a kernel as a trial, and then as a finalist."""
+    kernel = built, case.config.launch_options
+    result = worker.trial(case.problem, kernel)
+    return worker.compare(case.problem, [kernel]).finalists[0] if result.ok else result
 
 
 def _submit(cases: Sequence[Case], builder: Builder) -> dict[Future[Built], list[tuple[Case, int]]]:

@@ -1,6 +1,7 @@
 """A seeded sample of what a family's rules accept, and of the near misses that they reject."""
 
 import itertools
+import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tiletune.audit.problems import plain_problem, ragged_problem
+from tiletune.runner.reference.repeats import NEIGHBOUR_SMEM_BYTES
 from tiletune.space.config import Config, Value
 from tiletune.space.enumeration import HasVariants, enumerate_space
 from tiletune.space.families.cutlass2x.parsing import OP_CLASSES
@@ -17,6 +19,7 @@ from tiletune.space.rules import Reason, broken_rules
 from tiletune.space.target import Target
 
 DRAWS = 30  # after which a space is taken for empty
+FEW_STAGES = (2, 3, 4)
 VISITS_PER_CASE = 4  # at most; a small space runs out of new kernels
 
 
@@ -136,8 +139,23 @@ class Sampler:
             problem = ragged_problem(stratum.kind, stratum.dtype, self._rng)
             target = self._rng.choice(stratum.targets)
             if config := self._draw(problem, target, stratum.narrowed):
-                return Case(config, problem, target)
+                return self._with_room(Case(config, problem, target))
         return None
+
+    def _with_room(self, case: Case) -> Case:
+        """With few stages if a contending kernel would not fit beside it, and else half the time.
+
+        In a short pipeline the producer waits for every stage, so an early release shows soonest.
+        """
+        config, target = case.config, case.target
+        fits = getattr(config, "smem_bytes", math.inf) + NEIGHBOUR_SMEM_BYTES <= target.smem_bytes
+        if fits and self._rng.random() < 0.5:
+            return case
+        for stages in FEW_STAGES if "stages" in config.names("axis") else ():
+            fewer = config.changed({"stages": stages})
+            if not broken_rules(self._family.rules, fewer, target, case.problem.row_major):
+                return replace(case, config=fewer)
+        return case
 
     def _near_misses(self, row: Case) -> Iterator[Case]:
         """Those that break no rule, or just one, which the compiler or the GPU can bear out."""

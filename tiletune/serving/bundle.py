@@ -15,6 +15,10 @@ LIBRARY_FILE = "lib/libtiletune.so"
 _LARGEST_MANIFEST_BYTES = 1 << 24
 _INNER_PATH = re.compile(r"([A-Za-z0-9_]+/)*[A-Za-z0-9_]+\.[a-z]+")
 
+# For a release, the kernels of its bundles that must not run. 0.1.0's f64 main loop frees a stage
+# while it is still being read, which gives wrong results beside other kernels.
+_WITHDRAWN = {"0.1.0": r"wgmma_(?:gemm|trmm)_f64_\w+"}
+
 
 def is_bundle(path: Path) -> bool:
     """Whether it is one, or what is left of one."""
@@ -33,6 +37,15 @@ def check_bundle(folder: Path) -> None:
             raise _damaged(folder, f"{name} cannot be read ({error.strerror})") from None
         if found != expected:
             raise _damaged(folder, f"{name} does not have its checksum")
+
+
+def withdrawn_kernels(folder: Path) -> set[str]:
+    """The names of a checked bundle's kernels that are known to be wrong."""
+    release = str(json.loads((folder / MANIFEST_FILE).read_bytes()).get("tiletune_version"))
+    if release not in _WITHDRAWN:
+        return set()
+    dispatch = (folder / DISPATCH_FILE).read_text(errors="replace")
+    return set(re.findall(f"^kernel ({_WITHDRAWN[release]})$", dispatch, re.MULTILINE))
 
 
 def _checksums(folder: Path) -> dict[str, str]:

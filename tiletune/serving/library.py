@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tiletune.errors import TiletuneError
 from tiletune.runner.launch import Arguments
-from tiletune.serving.bundle import LIBRARY_FILE
+from tiletune.serving.bundle import LIBRARY_FILE, withdrawn_kernels
 from tiletune.space.problem import Problem
 
 NO_DEVICE, WRONG_ARCHITECTURE, MISALIGNED = 2, 3, 5
@@ -86,6 +86,14 @@ class Library:
         self._opened: dict[int, c_void_p] = {}
         self._lock = threading.Lock()
         self.check(self._open(LOOKUPS_ALONE))
+        self._withdrawn = withdrawn_kernels(self._folder)
+        if self._withdrawn:
+            warnings.warn(
+                f"{folder} holds kernels that can give wrong results, such as "
+                f"{min(self._withdrawn)}, so PyTorch computes their products. To get them back, "
+                f"repeat the `tune run` command, and export the bundle again",
+                stacklevel=2,
+            )
 
     def check_architecture(self) -> None:
         """Refuse a machine that has GPUs, none of which the bundle has code for."""
@@ -112,9 +120,11 @@ class Library:
         asked = _Problem(*names, p.m, p.n, p.k, p.groups or p.batch, flags(p), sizes)
         if not (address := self._c.tiletune_lookup(self._opened[device], asked)):
             return None
+        found = _Plan.from_address(address)
+        if found.kernel.decode() in self._withdrawn:
+            return None
         if device != LOOKUPS_ALONE:
             self.check(self._c.tiletune_prepare(self._opened[device]))
-        found = _Plan.from_address(address)
         vendor = found.faster_vendor.decode() if found.faster_vendor else None
         return Plan(address, found.kernel.decode(), vendor)
 

@@ -44,8 +44,23 @@ DEVICE void warpgroup_sync(u32 warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
 }
 
-// Makes ordinary writes to shared memory visible to TMA and wgmma.
+// TMA and wgmma reach shared memory through the async proxy, which no barrier orders against
+// ordinary loads and stores. This orders the thread's earlier ones before what they do next.
 DEVICE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A thread that touched a stage with ordinary loads or stores calls this before the stage is
+// released. Without it a load can still be in flight when TMA, or another block, overwrites it.
+DEVICE void finish_stage_accesses() {
+  publish_to_async();
+  if (kCluster > 1) asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  __syncwarp();  // one lane releases for all
+}
+
+// Follows a wait for a barrier that other blocks signal, which by itself acquires only within the
+// block. It costs no instruction.
+DEVICE void acquire_from_cluster() {
+  if (kCluster > 1) asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+}
 
 // True in one lane. Unlike `lane == 0`, it lets the compiler keep TMA's operands uniform.
 DEVICE bool elected() {

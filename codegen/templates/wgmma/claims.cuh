@@ -11,27 +11,18 @@ class Claims {
     publish_barriers();
   }
 
-  // The workspace may hold anything, and clearing it before the launch would cost 1 to 2 us.
-  // So one thread of the first block does it, and the mark tells the others.
-  static DEVICE void open(Tally &tally) {
-    tally.drawn = tally.left = 0;
-    asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(&tally.mark), "l"(kOpen) : "memory");
-  }
+  // The first block opens the tally while its first loads are under way, so that the others
+  // seldom have to. Nothing depends on its being first.
+  static DEVICE void open_early(Tally &tally) { open(tally), sign_off(tally); }
 
-  // The last cluster to leave wipes the mark, which therefore exists only while a launch runs.
-  static DEVICE void leave(Tally &tally) {
-    if (!draws()) return;
-    await_open(tally);
-    u32 before;
-    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
-                 : "=r"(before) : "l"(&tally.left) : "memory");
-    if (before + 1 == gridDim.x / kCluster) tally.mark = 0;
+  DEVICE void leave(Tally &tally) const {
+    if (draws()) open(tally), sign_off(tally);
   }
 
   // Does not wait for the number. Every round but the first has one.
   DEVICE void draw(Tally &tally, u32 round) {
     if (!draws()) return;
-    if (round == 1) await_open(tally);
+    if (round == 1) open(tally);
     asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], 1;" : "=r"(drawn_) : "l"(&tally.drawn));
   }
 
@@ -55,6 +46,7 @@ class Claims {
   static DEVICE u32 receive(u32 round) {
     u32 slot = (round - 1) % kSlots;
     barrier_wait(posted(slot), (round - 1) / kSlots % 2);
+    acquire_from_cluster();
     return __shfl_sync(~0u, smem_at<u32>(number(slot)), 0);
   }
 
@@ -62,17 +54,34 @@ class Claims {
   // A slot needs no barrier to free it: the ring keeps the producer within kStages tiles of the
   // consumers, or one more in ping-pong.
   static constexpr u32 kSlots = kStages + 2;
-  static constexpr u64 kOpen = 0xFFF77FE3FFD97FB5;  // NaNs, in every type of 16 bits or more
+  // The marks are NaNs in every type of 16 bits or more, which no workspace holds by chance.
+  static constexpr u64 kOpen = 0xFFF77FE3FFD97FB5, kOpening = 0xFFF77FE3FFD97FB6;
 
   static DEVICE u32 posted(u32 slot) { return smem_base() + kClaimsAt + 8 * slot; }
   static DEVICE u32 number(u32 slot) { return posted(kSlots) + 4 * slot; }
   static DEVICE bool draws() { return cluster_rank() == 0 && lane() == 0; }
 
-  static DEVICE void await_open(Tally &tally) {
-    u64 mark;
-    do {
+  // The workspace may hold anything, and clearing it before the launch would cost 1 to 2 us. So
+  // whichever thread finds the tally closed clears it. Others wait only for that thread, which is
+  // running, and never for a block that the GPU has yet to start.
+  static DEVICE void open(Tally &tally) {
+    while (true) {
+      u64 mark;
       asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(mark) : "l"(&tally.mark) : "memory");
-    } while (mark != kOpen);
+      if (mark == kOpen) return;
+      if (mark != kOpening && atomicCAS(&tally.mark, mark, kOpening) == mark) break;
+    }
+    tally.drawn = tally.left = 0;
+    asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(&tally.mark), "l"(kOpen) : "memory");
+  }
+
+  // Each cluster signs off once, and so does the early opener. The last one wipes the mark, which
+  // therefore exists only while a launch runs.
+  static DEVICE void sign_off(Tally &tally) {
+    u32 before;
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
+                 : "=r"(before) : "l"(&tally.left) : "memory");
+    if (before == gridDim.x / kCluster) tally.mark = 0;
   }
 
   u32 drawn_ = 0;

@@ -2,9 +2,7 @@
 // x = big + small, each a tf32, and small * small is left out. P is split in registers. Q must be
 // k-major in shared memory, so a kernel of its own splits it beforehand.
 
-DEVICE float round_to_tf32(float x) {
-  return __uint_as_float((__float_as_uint(x) + 0x1000) & 0xFFFFE000);
-}
+{% include "common/split_tf32.cuh" %}
 
 DEVICE void split_q(const SplitParameters &job) {
   __shared__ float tile[kSplitTile][kSplitTile + 1];
@@ -31,8 +29,8 @@ DEVICE void split_q(const SplitParameters &job) {
   for (u32 row = line; row < kSplitTile; row += kLines) {
     if (row0 + row >= job.extent || k0 + along >= job.k) continue;
     float *to = job.parts + 2 * batch * plane + (row0 + row) * job.ld + k0 + along;
-    float big = round_to_tf32(tile[row][along]);
-    to[0] = big, to[plane] = round_to_tf32(tile[row][along] - big);
+    auto [big, small] = split_tf32(tile[row][along]);
+    to[0] = __uint_as_float(big), to[plane] = __uint_as_float(small);
   }
 }
 
@@ -62,11 +60,11 @@ DEVICE void multiply(Sums &sums, const Seat &seat, const Tile &tile, Ring &ring)
       u32 big[kSlices][4], small[kSlices][4];
 #pragma unroll
       for (int i = 0; i < 4 * kSlices; ++i) {
-        float value = values[i / 4][i % 4], rounded = round_to_tf32(value);
-        big[i / 4][i % 4] = __float_as_uint(rounded);
-        small[i / 4][i % 4] = __float_as_uint(value - rounded) + 0x1000;  // wgmma truncates
+        Tf32Parts parts = split_tf32(values[i / 4][i % 4]);
+        big[i / 4][i % 4] = parts.big, small[i / 4][i % 4] = parts.small;
         asm volatile("" : "+r"(big[i / 4][i % 4]), "+r"(small[i / 4][i % 4]));
       }
+      if (block + 1 == kBlocks) finish_stage_accesses();
 
       // The tensor cores round sums towards zero. So the small terms go first, and each step's
       // sum is added to the total by the ordinary cores.

@@ -64,7 +64,7 @@ DEVICE void multiply(Sums &sums, const Seat &seat, const Tile &tile, Ring &ring)
     } else if (kKeepsLowK ? k < first + rows : k + kTileK > first) {  // else it is all zeros
       multiply_step<true>(sums, seat, ring, tile.p, k);
     }
-    __syncwarp();
+    finish_stage_accesses();
     ring.release();
   }
   seat.pass_turn();

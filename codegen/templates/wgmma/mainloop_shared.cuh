@@ -19,7 +19,7 @@ DEVICE void mask_stage(const Seat &seat, u32 stage, int tile_row, int k) {
     }
     smem_at<uint4>(stage + TileP::offset(row, depth)) = vector.whole;
   }
-  publish_to_async();
+  finish_stage_accesses();
   warpgroup_sync(seat.warpgroup);
 }
 

@@ -36,7 +36,7 @@ struct Ring {
   DEVICE u32 q() const { return p() + TileP::kBytes; }
 
   DEVICE void wait_full() const { barrier_wait(full(), parity); }
-  DEVICE void wait_empty() const { barrier_wait(empty(), parity ^ 1); }
+  DEVICE void wait_empty() const { barrier_wait(empty(), parity ^ 1), acquire_from_cluster(); }
 
   // Called by each consumer warp once it has finished reading the stage.
   DEVICE void release() const {
@@ -90,7 +90,7 @@ DEVICE void produce(const Params &params) {
     }
     if (claims_tiles(params)) claims.post(scheduler.round());
   }
-  if (claims_tiles(params)) Claims::leave(*params.tally);
+  if (claims_tiles(params)) claims.leave(*params.tally);
   // A signal to a block that has left is a fault, so this one stays until its neighbours' last
   // releases are here. A relaxed cluster barrier would not do: it can overtake them.
   if (kSharers > 1) {

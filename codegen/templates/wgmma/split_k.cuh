@@ -32,6 +32,7 @@ DEVICE void reduce_partials(Sums &sums, const Tile &tile) {
         "f"(four[3]) : "memory");
   }
   barrier_wait(Ring::partials(), 0);
+  acquire_from_cluster();
 #pragma unroll
   for (u32 i = 0; i < kOctets * kBlocks; ++i) {
     u32 octet = i / kBlocks;
