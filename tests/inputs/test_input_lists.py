@@ -28,6 +28,10 @@ FRAME = pd.DataFrame({"K": [512, 1024], "M": [16.0, 32000.0], "N": [4096, 64], "
         FRAME[["M", "N", "K"]].to_dict("list"),
         {"version": [1, 2, 3], "gemms": [[16, 4096, 512], "32000x64x1024"]},
         {"a": {"shape": [16, 4096, 512]}, "b": {"m": "32,000", "n": 64, "k": 1024}},
+        {"dtype": "bf16", "a": {"m": 16, "n": 4096, "k": 512}, "b": "32000x64x1024"},
+        {"dtype": "bf16", "a": "16 \u00d7 4096 \u00d7 512", "b": [32000, 64, 1024]},
+        "m,n,k,name\n16,4096,512\n32000,64,1024",
+        "shape\n16\u00d74096\u00d7512\n32\u00a0000\u00d764\u00d71024\n".encode("cp1252"),
         '```json\n[{"m": 16, "n": 4096, "k": 512}, // decode\n"32000x64x1024",]\n```\n',
     ],
     ids=lambda content: ascii(content)[:30],
@@ -51,11 +55,49 @@ def test_a_list_reads_the_same_however_it_is_written(content):
             [{"m": 8, "n": 2, "k": 3, "expert_counts": [7, 1]}],
             Problem.experts(8, 2, 3, 2, expert_counts=[[7, 1]]),
         ),
+        ("m,n,k,q_dtype_w\n1,2,3,torch.float8_e4m3fn", Problem.gemm(1, 2, 3, dtype="e4m3")),
+        ("m,n,k,fmt,scale_dtype,res_out\n1,2,3,half,fp32,fp32", Problem.gemm(1, 2, 3, dtype="f16")),
+        ("m,n,k,op,type\n1,2,3,decode,fp16", Problem.gemm(1, 2, 3, dtype="f16")),
+        ("m,n,k,function\n1,2,3,cublasDgemm", Problem.gemm(1, 2, 3, dtype="f64")),
+        ("m,n,k,batch_size\n8,2,3,8", Problem.gemm(8, 2, 3)),
+        ("op,m,n\ndtrmm,4,8", Problem.trmm(4, 8, dtype="f64")),
+        ({"torch_dtype": "half", "shapes": ["1x2x3"]}, Problem.gemm(1, 2, 3, dtype="f16")),
+        ({"defaults": {"dtype": "f32"}, "all": ["1x2x3"]}, Problem.gemm(1, 2, 3, dtype="f32")),
+        ({"m": [1], "n": [2], "k": [3], "elem": ["f32"]}, Problem.gemm(1, 2, 3, dtype="f32")),
+        (
+            {"dtype": "f16", "all": [{"m": 1, "n": 2, "k": 3, "type": "f32"}]},
+            Problem.gemm(1, 2, 3, dtype="f32"),
+        ),
     ],
     ids=str,
 )
 def test_further_columns(content, problem):
     assert read(content).problems == [problem]
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        ("m,n,k,dtype\n1,2,3,bf16\n4,5,6", "cut short"),
+        ("m,n,k,dtype\n1,2,3,bf16\n4,5,6\n", "cut short"),
+        ("op,m,n,k\ngemm,1,2,3\ntrsm,4,4,\n", "trsm is not a product"),
+        ("m,n,k,call\n1,2,3,gemm\n4,4,4,cublasSsyrk\n", "syrk is not a product"),
+        ("m,n,k,w_type\n1,2,3,\n4,5,6,int4\n", "the type int4"),
+        ("m,n,k,dtype,x_type\n1,2,3,bf16,bf16\n4,5,6,bf16,fp8\n", "columns differ"),
+        ({"shapes": ["1x2x3"], "head": "4x5x6"}, "not clear"),
+        ({"a": {"m": 1, "n": 2, "k": 3}, "b": {"rows": 4, "columns": 5}}, "not clear"),
+        ({"m": 1, "n": 2, "k": 3, "then": [{"m": 4, "n": 5, "k": 6}]}, "inside another"),
+        (
+            "GemmTunableOp_BFloat16_TN,tn_2_1_3,Default,0.1\nGemmTunableOp_Half_TN,tn_4_5_6",
+            "cut short",
+        ),
+    ],
+    ids=lambda each: ascii(each)[:30],
+)
+def test_a_row_that_is_not_a_whole_product_is_named_as_skipped(content, reason):
+    reading = read(content)
+    assert reading.problems == [Problem.gemm(1, 2, 3)]
+    assert [reason in skip.reason for skip in reading.skipped] == [True]
 
 
 def test_repeats_are_merged_and_their_weights_added():
@@ -68,7 +110,7 @@ def test_tokens_give_the_m_of_a_list_of_weights():
 
 
 def test_what_cannot_be_tuned_is_skipped_until_dtype_replaces_it():
-    content = "m,n,k,dtype,batch,scales\n1,2,3,int4\n4,5,6,fp8,2\n7,8,9,fp8,1,block\n1,1,1,f64\n"
+    content = "m,n,k,dtype,batch,scales\n1,2,3,int4\n4,5,6,fp8,2\n7,8,9,u8,1,\n1,1,1,f64\n"
     reading = read(content)
     assert reading.problems == [Problem.gemm(1, 1, 1, dtype="f64")]
     assert [skip.place for skip in reading.skipped] == ["line 2", "line 3", "line 4"]
@@ -108,6 +150,8 @@ def test_what_is_not_read_is_noted():
         ("m,n,k,layout\n1,2,3,NT\n", "line 2: layout nt means one thing in BLAS"),
         ("m,n,k,trans_b\n1,2,3,true\n", "line 2: transb is 'true'"),
         ("n,k\n2,3\n", "line 2: there is no m; add it, or give it with --tokens"),
+        ("m,n,k,L\n1,2,3,4\n", "line 2: L is '4', which may give the batch"),
+        ("m,n,k,layout_b\n1,2,3,row\n", "line 2: layout_b is 'row', which may give the layout"),
         ("m,n,k\n", "lists no shape"),
         ('[{"m": 1,\n"n" 2}]', "line 2: the JSON is malformed"),
         ('[{"m": 1, "n": 2, "k": 3, "m": 4}]', "'m' has two values"),

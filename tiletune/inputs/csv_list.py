@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, pairwise
 
 from tiletune.inputs import delimited
-from tiletune.inputs.columns import SIZE_COLUMNS, choose_columns, find_columns, gives_sizes
-from tiletune.inputs.entry import Entry
+from tiletune.inputs.columns import SIZE_COLUMNS, Columns, find_columns, gives_sizes
+from tiletune.inputs.entry import Entry, Skip
 from tiletune.inputs.records import read_record
 from tiletune.inputs.source import Source, located
 from tiletune.inputs.values import is_missing, is_number
@@ -20,29 +21,48 @@ def recognises(source: Source) -> bool:
     return _find_header(source) is not None
 
 
-def read(source: Source) -> Iterator[Entry]:
+def read(source: Source) -> Iterator[Entry | Skip]:
     header = _find_header(source)
     assert header is not None
     with located(f"line {header.line}"):
-        columns = choose_columns(source, header.headings)
-    mark = delimited.find_mark(source.lines, header, columns)
-    known: dict[tuple[tuple[str, str], ...], Entry] = {}
-    for number, cells in delimited.rows(source.lines, header.separator, header.line):
+        columns = Columns(source, header.headings)
+    mark = delimited.find_mark(source.lines, header, columns.positions)
+    known: dict[tuple[tuple[str, str], ...], Entry | Skip] = {}
+    widths: set[int] = set()
+    for (number, cells), following in pairwise(
+        chain(delimited.rows(source.lines, header.separator, header.line), [(0, [])])
+    ):
         place = f"line {number}"
-        record = {name: cells[at] if at < len(cells) else "" for name, at in columns.items()}
-        sizes = [record[name] for name in SIZE_COLUMNS if not is_missing(record.get(name))]
+        under = (columns.positions.get(name, len(cells)) for name in SIZE_COLUMNS)
+        sizes = [cells[at] for at in under if at < len(cells) and not is_missing(cells[at])]
         numeric = any(re.search(r"\d", size) for size in sizes)
         if not numeric and _score(cells) >= _score(header.headings):  # tables were joined
-            header = replace(header, line=number, headings=cells)
+            header, widths = replace(header, line=number, headings=cells), set()
+            columns.note_unread()
             with located(place):
-                columns = choose_columns(source, cells)
+                columns = Columns(source, cells)
         elif _is_remark(cells, sizes):
             source.note(f"{place} is not read, since it holds no shape")
         else:
             delimited.require_width(number, cells, header)
+            with located(place):
+                record = columns.record(cells)
             if (content := tuple(record.items())) not in known:
                 known[content] = read_record(source, place, record, mark)
-            yield replace(known[content], place=place)
+            ended = number < len(source.lines)
+            if not following[1] and _is_cut(len(cells), len(header.headings), widths, ended):
+                yield Skip(place, "the row is cut short; if it is whole, add its empty cells")
+            else:
+                yield replace(known[content], place=place)
+            widths.add(len(cells))
+    columns.note_unread()
+
+
+def _is_cut(width: int, headings: int, widths_above: set[int], ended: bool) -> bool:
+    """Whether the last row broke off. Rows may leave out empty cells, so those above decide."""
+    if ended:
+        return width < headings <= min(widths_above, default=0)
+    return width < min(headings, max(widths_above, default=headings))
 
 
 def _find_header(source: Source) -> delimited.Header | None:

@@ -40,9 +40,11 @@ def read(source: Source) -> Iterator[Entry | Skip]:
     """Each header starts a table, since reports are appended and versions differ."""
     headers = list(_headers(source))
     ends = [header.line - 1 for header in headers[1:]] + [len(source.lines)]
-    known: dict[tuple[tuple[str, str], ...], Entry] = {}
+    known: dict[tuple[tuple[str, str], ...], Entry | Skip] = {}
     for header, end in zip(headers, ends, strict=True):
         names = [key(heading) for heading in header.headings]
+        read_up_to = max((at for at, name in enumerate(names) if name in _COLUMNS), default=0)
+        least = min(len(names), max(len(names) - 3, read_up_to + 2))  # a failed run has no times
         lines = source.lines[:end]
         mark = delimited.find_mark(lines, header, {name: at for at, name in enumerate(names)})
         for number, cells in delimited.rows(lines, header.separator, header.line):
@@ -51,7 +53,7 @@ def read(source: Source) -> Iterator[Entry | Skip]:
                 continue
             delimited.require_width(number, cells, header)
             with located(place):
-                record = _record(row, complete=len(cells) >= len(names) - 3)
+                record = _record(row, complete=len(cells) >= least)
             if isinstance(record, str):
                 yield Skip(place, record)
                 continue

@@ -1,8 +1,10 @@
 """Recorded counts of the rows that each expert received, and fitting them to a problem."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,11 @@ from tiletune.space.problem import ROUTINGS, Problem
 
 Counts = tuple[int, ...]
 
-_EXPERT = ("expert", "expertid", "expertidx", "expertindex")
+_EXPERT = re.compile(r"(?:logical|global|local)?expert(?:s|ids?|idx|index|no|num|number)?")
 _COUNT = ("count", "counts", "tokens", "numtokens", "tokencount", "rows", "load")
-_RECORD = ("layer", "layerid", "layeridx", "step", "batch", "iteration", "rank")
-_LISTS = ("logicalcount", "expertcounts", "counts", "tokensperexpert")
+_RECORD = re.compile(r"(?:moe)?(?:layer|step|batch|iter|iteration)(?:s|ids?|idx|index|name|no)?")
+_LABEL = re.compile(rf"{_RECORD.pattern}|ranks?|index|name|total|sum|")
+_LISTS = ("logicalcount", "expertcounts", "counts", "tokensperexpert", "data")
 
 
 class ExpertCounts:
@@ -73,15 +76,21 @@ def _counts(values: Sequence[Any], mark: str | None = ".") -> Counts:
 def _from_json(value: Any) -> Iterator[Counts]:
     if isinstance(value, dict):
         named = {key(name): inner for name, inner in value.items()}
-        if chosen := [named[name] for name in _LISTS if name in named]:
+        if _is_tally(list(named)) and all(isinstance(x, list) for x in named.values()):
+            if len({len(column) for column in named.values()}) > 1:
+                raise TiletuneError("the lists differ in length; give each a value for each row")
+            cells = zip(*named.values(), strict=True)
+            yield from _from_json([dict(zip(named, row, strict=True)) for row in cells])
+        elif chosen := [named[name] for name in _LISTS if name in named]:
             yield from _from_json(chosen[0])
         elif named and all(name.isdigit() and is_number(x) for name, x in named.items()):
             yield from _tally(
                 (f"expert {at}", {"expert": at, "count": x}) for at, x in named.items()
             )
         else:
-            for inner in value.values():
-                yield from _from_json(inner) if isinstance(inner, dict | list) else ()
+            for name, inner in named.items():
+                if isinstance(inner, dict | list) and not _is_index(name, inner):
+                    yield from _from_json(inner)
     elif not isinstance(value, list):
         raise TiletuneError(f"{shown(value)} is not a record; give a list of counts")
     elif value and all(isinstance(row, dict) and _is_tally(list(row)) for row in value):
@@ -92,6 +101,13 @@ def _from_json(value: Any) -> Iterator[Counts]:
             yield from _from_json(inner)
     else:
         yield _counts(value)
+
+
+def _is_index(name: str, value: Any) -> bool:
+    """Whether a JSON list numbers the layers or the experts, and so holds no counts."""
+    if not isinstance(value, list) or not (_LABEL.fullmatch(name) or _EXPERT.fullmatch(name)):
+        return False
+    return all(isinstance(x, int) for x in value) and all(a < b for a, b in pairwise(value))
 
 
 def _from_text(source: Source) -> Iterator[Counts]:
@@ -106,45 +122,93 @@ def _from_text(source: Source) -> Iterator[Counts]:
     last = next(line for line in reversed(source.lines) if line.strip())
     separator = next((each for each in ";\t|," if each in last), " ")
     mark = "." if separator == "," else None
-    labels: set[int] = set()
+    headings: list[str] = []
     records: list[Counts] = []
     for number, cells in delimited.rows(source.lines, separator, 0):
-        if delimited.is_summary(cells):
+        if delimited.is_summary(cells) or (headings and headings == list(map(key, cells))):
             continue
         while not cells[-1]:
             cells.pop()
-        if not records and not all(map(is_number, cells)):  # a heading
-            labels = {at for at, cell in enumerate(cells) if not cell or key(cell) in _RECORD}
-            if labels or not any(map(is_number, cells)):
+        if not records and not all(map(is_number, cells)):
+            names = list(map(key, cells))
+            if any(map(_LABEL.fullmatch, names)) or not any(map(is_number, cells)):
+                headings = names
                 continue
+        labels = {at for at, name in enumerate(headings) if _LABEL.fullmatch(name)}
         with located(f"line {number}"):
             records.append(_counts([x for at, x in enumerate(cells) if at not in labels], mark))
-    one_column = all(len(counts) == 1 for counts in records)
-    yield from [tuple(counts[0] for counts in records)] if one_column else records
+    if all(len(counts) == 1 for counts in records):
+        yield tuple(counts[0] for counts in records)
+    elif len(headings) > 1 and _EXPERT.fullmatch(headings[0]):
+        yield from _by_column(records)
+    else:
+        yield from _without_numbered_headings(records)
+
+
+def _by_column(rows: list[Counts]) -> Iterator[Counts]:
+    """A row for each expert, which begins with its number, and a column for each record."""
+    if len({len(row) for row in rows}) > 1 or len({row[0] for row in rows}) < len(rows):
+        raise TiletuneError("give each expert one row, with a count in every column")
+    yield from list(zip(*sorted(rows), strict=True))[1:]
+
+
+def _without_numbered_headings(records: list[Counts]) -> list[Counts]:
+    """Drop the lines `0,1,2,...` or `1,2,3,...` that head a table, as pandas writes them."""
+    first, others = records[0], [counts for counts in records if counts != records[0]]
+    if not others or first not in (tuple(range(at, at + len(first))) for at in (0, 1)):
+        return records
+    if all(sum(counts) == sum(first) for counts in others):
+        raise TiletuneError(
+            "the first line may be counts, or the experts' numbers; put headings such as "
+            "e0,e1,... above the counts, in place of any numbers"
+        )
+    return others
 
 
 def _is_tally(headings: list[str]) -> bool:
     names = set(map(key, headings))
-    return bool(names.intersection(_EXPERT) and names.intersection(_COUNT))
+    return bool(any(map(_EXPERT.fullmatch, names)) and names.intersection(_COUNT))
 
 
 def _tally(table: Iterable[tuple[str, dict[str, Any]]], mark: str | None = ".") -> Iterator[Counts]:
     """Rows of an expert and its count, which a layer or a step sorts into records."""
-    records: dict[tuple[str, ...], Counter[int]] = defaultdict(Counter)
+    rows = []
     for place, row in table:
         with located(place):
-            expert, count = (
-                whole(
-                    next((row[name] for name in names if name in row), None),
-                    names[0],
-                    mark,
-                    least=0,
-                )
-                for names in (_EXPERT, _COUNT)
-            )
+            number = next((x for name, x in row.items() if _EXPERT.fullmatch(name)), None)
+            expert = whole(number, "expert", mark, least=0)
             limits.require_within(expert, limits.GROUPS, "experts", "correct the number")
-        records[tuple(str(row.get(name)) for name in _RECORD)][expert] += count
+            count = next((row[name] for name in _COUNT if name in row), None)
+            rows.append((expert, whole(count, "count", mark, least=0), row))
+    columns = _record_columns([(expert, row) for expert, _, row in rows])
+    records: dict[tuple[str, ...], Counter[int]] = defaultdict(Counter)
+    for expert, count, row in rows:
+        records[tuple(str(row.get(name)) for name in columns)][expert] = count
     experts = 1 + max((max(counts) for counts in records.values()), default=0)
     limits.require_within(experts * len(records), 10 * limits.ROWS, "counts")
     for counts in records.values():
         yield tuple(counts[expert] for expert in range(experts))
+
+
+def _record_columns(rows: list[tuple[int, dict[str, Any]]]) -> list[str]:
+    """The columns that tell records apart, so that no record has an expert twice.
+
+    They are those named for a layer or a step, and if that is not enough, one more that has just
+    as many values as are needed, whatever its name.
+    """
+    names = list(dict.fromkeys(name for _, row in rows for name in row if name not in _COUNT))
+    named = [name for name in names if _RECORD.fullmatch(name)]
+
+    def repeats(columns: list[str]) -> int:
+        places = Counter((expert, *(str(row.get(c)) for c in columns)) for expert, row in rows)
+        return max(places.values(), default=1)
+
+    if (needed := repeats(named)) == 1:
+        return named
+    for name in names:
+        if len({str(row.get(name)) for _, row in rows}) == needed and repeats([*named, name]) == 1:
+            return [*named, name]
+    raise TiletuneError(
+        "an expert has several counts, and no column tells them apart; add a layer or step "
+        "column, or give one sum for each expert"
+    )

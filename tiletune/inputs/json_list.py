@@ -1,12 +1,13 @@
 """Lists of shapes in JSON and JSON Lines: by row or by column, bare or inside a wrapper."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Container, Iterator
 from typing import Any
 
 from tiletune import limits
 from tiletune.errors import TiletuneError
-from tiletune.inputs.columns import choose_columns, find_columns, gives_sizes
-from tiletune.inputs.entry import Entry
+from tiletune.inputs.columns import Columns, find_columns, gives_sizes
+from tiletune.inputs.entry import Entry, Skip
 from tiletune.inputs.records import Record, read_record
 from tiletune.inputs.source import Source, located
 from tiletune.inputs.values import is_number, key, label, shown
@@ -14,13 +15,16 @@ from tiletune.inputs.values import is_number, key, label, shown
 NAME = "a list of shapes"
 
 _NESTED = (dict, list)
+_MOST_WORDS = 16
+_SIZES = re.compile(r"[\s(\[]*+\d[\d\s,._]*+(?:[x\u00d7*][\d\s,._]++)++[\s)\]]*+", re.I)
+_TUPLE = re.compile(r"[\s(\[]*+\d++(?:[\s,;]++\d++){2}[\s)\]]*+")
 
 
 def recognises(source: Source) -> bool:
     return source.json is not None
 
 
-def read(source: Source) -> Iterator[Entry]:
+def read(source: Source) -> Iterator[Entry | Skip]:
     for place, record in records(source):
         yield read_record(source, place, record)
 
@@ -39,7 +43,8 @@ def records(source: Source) -> Iterator[tuple[str, Record]]:
 
 def _is_size(value: Any) -> bool:
     if isinstance(value, str):
-        return value[:1].isdigit() and value.lower().count("x") == 2
+        factors = len(re.split(r"[xX\u00d7*]", value)) if _SIZES.fullmatch(value) else 0
+        return factors == 3 or _TUPLE.fullmatch(value) is not None
     return isinstance(value, list) and len(value) == 3 and all(map(is_number, value))
 
 
@@ -66,7 +71,8 @@ def _holds_shapes(value: Any) -> bool:
     if _is_split(value):
         return gives_sizes(find_columns(map(str, value["columns"])))
     named_sizes = bool(value) and all(map(_is_size, value.values()))
-    return _is_row(value) or named_sizes or any(map(_holds_shapes, value.values()))
+    written_out = any(isinstance(inner, str) and _is_size(inner) for inner in value.values())
+    return _is_row(value) or named_sizes or written_out or any(map(_holds_shapes, value.values()))
 
 
 def _walk(source: Source, value: Any, place: str, outer: Record) -> Iterator[tuple[str, Record]]:
@@ -81,8 +87,14 @@ def _walk(source: Source, value: Any, place: str, outer: Record) -> Iterator[tup
                 yield from _walk(source, item, f"{place} entry {number}".strip(), outer)
     elif _is_row(value):
         with located(place or "the object"):
-            values, columns = list(value.values()), choose_columns(source, list(value))
-            rows = _by_row({column: values[at] for column, at in columns.items()})
+            nested = {
+                name: inner
+                for name, inner in value.items()
+                if not _is_column(name) and isinstance(inner, list) and any(map(_is_row, inner))
+            }
+            rows = [_record(source, row) for row in _by_row(_without(value, nested))]
+        for name in nested:
+            source.skip(f"{place} {label(name)}".strip(), "it lies inside another shape")
         for number, row in enumerate(rows, 1):
             inner = f"{place} entry {number}".strip() if len(rows) > 1 or not place else place
             yield inner, {**outer, **row}
@@ -100,32 +112,74 @@ def _unwrap(
         data = [dict(zip(names, r, strict=False)) if isinstance(r, list) else r for r in data]
         yield from _walk(source, data, place, outer)
         return
-    named_sizes = all(map(_is_size, wrapper.values()))
-    settings = {name: x for name, x in wrapper.items() if not isinstance(x, _NESTED)}
-    values = list(settings.values())
-    inherited = {column: values[at] for column, at in find_columns(settings).items()}
+    lists = [name for name, x in wrapper.items() if isinstance(x, list) and _holds_shapes(x)]
+    rows = {name: x for name, x in wrapper.items() if _holds_shapes(x)}
+    for name, inner in _without(wrapper, rows).items():
+        if _is_size(inner) and not lists:
+            rows[name] = inner
+        elif _may_be_a_shape(name, inner):
+            source.skip(f"{place} {label(name)}".strip(), "it is not clear that this is a shape")
+    with located(place or "the object"):
+        inherited = _record(source, _without(wrapper, rows))
     for column in ("weight", "shape", "sizes"):  # a wrapper's `count` or `size` is its length
         inherited.pop(column, None)
-    for name, inner in wrapper.items():
-        if named_sizes or _holds_shapes(inner):
-            single = (_is_row(inner) or _is_size(inner)) and not key(name).isdigit()
-            known = {**outer, **inherited, **({"name": name} if single else {})}
-            yield from _walk(source, inner, f"{place} {label(name)}".strip(), known)
-        elif isinstance(inner, _NESTED):
-            source.note(f"{label(name)} is not read, since it holds no shape")
+    for name in filter(rows.__contains__, wrapper):
+        single = (_is_row(rows[name]) or _is_size(rows[name])) and not key(name).isdigit()
+        known = {**outer, **inherited, **({"name": name} if single else {})}
+        yield from _walk(source, rows[name], f"{place} {label(name)}".strip(), known)
 
 
-def _by_row(record: dict[str, Any]) -> list[dict[str, Any]]:
+def _is_column(name: str) -> bool:
+    """Whether a key that holds an object or a list is a column. Such a `b` is no batch."""
+    return key(name) != "b" and bool(find_columns([name]))
+
+
+def _without(items: dict[str, Any], names: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in items.items() if name not in names}
+
+
+def _may_be_a_shape(name: str, value: Any) -> bool:
+    if isinstance(value, str):
+        return _is_size(value) or _SIZES.fullmatch(value) is not None
+    items = list(value.values()) if isinstance(value, dict) else value
+    if not isinstance(items, list) or "version" in key(name) or _is_column(name):
+        return False
+    return sum(map(is_number, items)) >= 2 or any(_may_be_a_shape("", item) for item in items)
+
+
+def _record(source: Source, items: dict[str, Any]) -> dict[str, Any]:
+    """An object's columns. Those of an object inside it, such as `"defaults": {...}`, count too."""
+    flat = dict(items)
+    for name, inner in items.items():
+        if _is_column(name) or not isinstance(inner, _NESTED):
+            continue
+        del flat[name]
+        if isinstance(inner, dict):
+            flat |= {f"{name} {each}": value for each, value in inner.items()}
+        else:
+            words = [each for each in inner if isinstance(each, str)] or [None]
+            flat |= {name + " " * at: word for at, word in enumerate(words[:_MOST_WORDS])}
+    columns = Columns(source, list(flat))
+    record = columns.record(list(flat.values()))
+    columns.note_unread()
+    return record
+
+
+def _by_row(items: dict[str, Any]) -> list[dict[str, Any]]:
     """If m, n or k is a list, the object holds columns, and a single value goes to every row."""
-    if not any(isinstance(record.get(name), _NESTED) for name in "mnk"):
-        return [record]
+    values, positions = list(items.values()), find_columns(items)
+    sizes = [values[positions[name]] for name in "mnk" if name in positions]
+    if not any(isinstance(size, _NESTED) for size in sizes):
+        return [items]
     columns = {
         name: value if isinstance(value, dict) else dict(enumerate(value))
-        for name, value in record.items()
+        for name, value in items.items()
         if isinstance(value, _NESTED)
     }
-    first, *others = columns.values()
-    if any(other.keys() != first.keys() for other in others):
-        raise TiletuneError(f"{', '.join(columns)} differ in length; give each a value a row")
+    known = [name for at, name in enumerate(items) if at in positions.values() and name in columns]
+    first = columns[known[0]]
+    if any(columns[name].keys() != first.keys() for name in known):
+        raise TiletuneError(f"{label(', '.join(known))} differ in length; give each a value a row")
     limits.require_within(len(first), limits.ROWS, "rows")
-    return [record | {name: column[at] for name, column in columns.items()} for at in first]
+    columns = {name: column for name, column in columns.items() if column.keys() == first.keys()}
+    return [items | {name: column[at] for name, column in columns.items()} for at in first]

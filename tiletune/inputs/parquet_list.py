@@ -5,8 +5,8 @@ from typing import Any
 
 from tiletune import limits
 from tiletune.errors import TiletuneError
-from tiletune.inputs.columns import choose_columns, gives_sizes
-from tiletune.inputs.entry import Entry
+from tiletune.inputs.columns import Columns, gives_sizes
+from tiletune.inputs.entry import Entry, Skip
 from tiletune.inputs.records import read_record
 from tiletune.inputs.source import Source
 from tiletune.inputs.values import label
@@ -20,7 +20,7 @@ def recognises(source: Source) -> bool:
     return source.content.startswith(b"PAR1")
 
 
-def read(source: Source) -> Iterator[Entry]:
+def read(source: Source) -> Iterator[Entry | Skip]:
     for number, record in enumerate(_records(source), 1):
         yield read_record(source, f"row {number}", record)
 
@@ -36,12 +36,13 @@ def _records(source: Source) -> Iterator[dict[str, Any]]:
         groups = map(metadata.row_group, range(metadata.num_row_groups))
         unpacked_bytes = sum(group.total_byte_size for group in groups)
         limits.require_within(unpacked_bytes, limits.FILE_BYTES, "bytes once it is unpacked")
-        columns = {name: headings[at] for name, at in choose_columns(source, headings).items()}
-        if not gives_sizes(columns):
+        columns = Columns(source, headings)
+        if not gives_sizes(columns.positions):
             raise TiletuneError("the table has no columns m, n and k; give its sizes those names")
-        for batch in file.iter_batches(_BATCH_ROWS, columns=list(columns.values())):
-            for row in batch.to_pylist():
-                yield {name: _text(row[heading]) for name, heading in columns.items()}
+        for batch in file.iter_batches(_BATCH_ROWS):
+            for cells in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                yield columns.record([_text(cell) for cell in cells])
+        columns.note_unread()
     except (pa.ArrowException, OSError, ValueError) as error:
         raise TiletuneError(
             f"the Parquet file is damaged ({label(error)}); write it again"

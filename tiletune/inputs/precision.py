@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tiletune.inputs.source import Source
 from tiletune.inputs.values import label, plain
@@ -23,6 +24,10 @@ _SPELLINGS = {
 }
 _NAMES = {each: name for name, others in _SPELLINGS.items() for each in (name, *others.split())}
 _TYPE_LIKE = re.compile(r"(?:int|fp|float|complex|^[sufw]|^cf)\d|e\dm\d")
+_OTHER_TYPE = re.compile(
+    r"(?:\w+\.)?(?:(?:u?int|(?:mx|nv)?fp|float)(?:4|6|8|16)(?:_?e\dm\d\w*|_t|_block\w*)?"
+    r"|e\dm\d\w*|w\d+a\d+\w*|nf4|u8)"
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,14 @@ def names_a_type(written: object) -> bool:
     """Whether it is an element type, even one that we cannot tune."""
     name = dtype_name(written)
     return name in DTYPES or _TYPE_LIKE.search(name.lower()) is not None
+
+
+@lru_cache(maxsize=1024)
+def is_only_a_type(written: str) -> bool:
+    """Whether a cell under an unknown heading can be nothing but an element type."""
+    return len(plain(written)) > 1 and (
+        dtype_name(written) in _SPELLINGS or _OTHER_TYPE.fullmatch(plain(written)) is not None
+    )
 
 
 def of_operands(

@@ -108,7 +108,8 @@ def _problems(
             else:
                 yield found
         per_token |= entry.per_token
-    if not kinds and not skips:
+    yield from (Skip(*skip) for skip in source.skipped)
+    if not kinds and not skips and not source.skipped:
         raise TiletuneError("the file lists no shape; add a row for each")
     if kinds and choices.kind not in (None, *kinds):
         source.note(f"--problem {choices.kind} leaves out all of its {' and '.join(sorted(kinds))}")

@@ -8,14 +8,14 @@ from typing import Any
 
 from tiletune import limits
 from tiletune.errors import TiletuneError, require_choice
-from tiletune.inputs.entry import Entry, from_blas
+from tiletune.inputs.entry import Entry, Skip, from_blas
 from tiletune.inputs.precision import (
     Precision,
     dtype_name,
-    names_a_type,
     note_other_types,
     of_operands,
 )
+from tiletune.inputs.routines import parse_routine
 from tiletune.inputs.source import Source, located
 from tiletune.inputs.values import flag, is_missing, key, label, plain, real, shown, whole
 from tiletune.space.dtypes import DTYPES
@@ -33,11 +33,15 @@ _CUTLASS = re.compile("[nt]{3}")  # of A, B and D; t is row-major
 _SCALE_WORDS = {"rowwise": "row", "perrow": "row", "tensorwise": "tensor", "pertensor": "tensor"}
 
 
-def read_record(source: Source, place: str, record: Record, mark: str | None = ".") -> Entry:
-    """`record` has the names in `columns`, and `mark` is its decimal mark, if that is known."""
+def read_record(source: Source, place: str, record: Record, mark: str | None = ".") -> Entry | Skip:
+    """Make a row's problem. `record` has the names in `columns`; `mark` is its decimal mark."""
     given = {column: value for column, value in record.items() if not is_missing(value)}
-    if "type" in given:  # the word is used for the element type and for the kind of product
-        given.setdefault("dtype" if names_a_type(given["type"]) else "problem", given["type"])
+    if routine := parse_routine(str(given.get("problem", ""))):
+        if routine.name not in KINDS:
+            return Skip(place, f"{routine.name} is not a product that tiletune tunes")
+        if routine.dtype and "dtype_b" not in given:
+            given.setdefault("dtype", routine.dtype)
+        given["problem"] = routine.name
     per_token = not {"m", "shape", "sizes"} & record.keys()
     with located(place):
         problem = _problem(source, {"m": 1} | given if per_token else given, mark)
@@ -156,7 +160,7 @@ def _listed(value: Any, what: str) -> list[Any]:
 def _precision(source: Source, given: Record) -> Precision:
     scales = key(str(given.get("scales", "")))
     scales = _SCALE_WORDS.get(scales, scales)
-    if re.search("block|group|mx|vec", scales):
+    if re.search(r"block|group|mx|vec|\dx\d", scales):
         return Precision(obstacle="block scales are unsupported")
     if scales:
         require_choice("scales", scales, SCALES)

@@ -1,6 +1,5 @@
 """A user's file as bytes, as text and as JSON, however it was saved."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -9,18 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_bytes
+
 from tiletune import limits
 from tiletune.errors import TiletuneError
 
-_MARKS = (  # UTF-32's mark begins with UTF-16's, so it comes first
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
-_NOT_TEXT = {
-    b"PK\x03\x04": "a spreadsheet, archive or PyTorch file; save its content as CSV or JSON",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
-    b"\x1f\x8b": "compressed; unpack it first",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_ANY_MESS = 10.0  # tables and logs are far from prose, so the library may not reject them as noise
 _INVISIBLE = re.compile(r"[\0\ufeff\u200b\x1a]+|\x1b\[[0-9;]*m|\A```\w*|```\s*\Z")
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19]")
 _JSON_START = re.compile(r'(?:\s|//.*+|/\*(?s:.*?)\*/)*+(?:\{|\[\s*(?:[\[\]{"/]|[\d.]+\s*[,\]]))')
@@ -36,6 +30,7 @@ class Source:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.notes: dict[str, None] = {}
+        self.skipped: list[tuple[str, str]] = []
         try:
             with path.open("rb") as file:
                 self.content = file.read(limits.FILE_BYTES + 1)
@@ -47,16 +42,20 @@ class Source:
         """Say once that something was assumed or left out."""
         self.notes[text] = None
 
+    def skip(self, place: str, reason: str) -> None:
+        """Report a part of the file that may be a product, and is not tuned."""
+        self.skipped.append((place, reason))
+
     @cached_property
     def text(self) -> str:
         """The content with `\\n` at the ends of lines, and no invisible marks or Markdown fence."""
-        for magic, what in _NOT_TEXT.items():
-            if self.content.startswith(magic):
-                raise TiletuneError(f"the file is {what}")
-        text = _decode(self.content).replace("\r\r\n", "\n").replace("\r\n", "\n")
-        text = _INVISIBLE.sub("", text.replace("\r", "\n"))
-        if len(_CONTROL.findall(text[:1024])) > len(text[:1024]) // 20:
-            raise TiletuneError("the file is not text; give CSV, JSON, Parquet or a log")
+        decoded = from_bytes(self.content, threshold=_ANY_MESS, cp_isolation=_ENCODINGS).best()
+        text = _INVISIBLE.sub("", re.sub(r"\r\r\n|\r\n?", "\n", str(decoded)))
+        if decoded is None or len(_CONTROL.findall(text[:1024])) > len(text[:1024]) // 20:
+            raise TiletuneError(
+                "the file is not text; if it is a spreadsheet, an archive or a PyTorch file, save "
+                "its content as CSV or JSON"
+            )
         if not text.strip():
             raise TiletuneError("the file is empty; give one that lists shapes")
         return text
@@ -104,20 +103,6 @@ def located(place: object) -> Iterator[None]:
         yield
     except TiletuneError as error:
         raise TiletuneError(f"{place}: {error}") from None
-
-
-def _decode(content: bytes) -> str:
-    for marks, encoding in _MARKS:
-        if content.startswith(marks):
-            return content.decode(encoding, errors="replace")
-    head = content[:64]
-    for zeros, encoding in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
-        if zeros.count(0) > 0.8 * len(zeros) and head.count(0) < 0.6 * len(head):
-            return content.decode(encoding, errors="replace")
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        return content.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
 
 
 def _json_values(text: str) -> Iterator[Any]:

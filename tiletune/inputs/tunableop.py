@@ -13,6 +13,7 @@ NAME = "a PyTorch TunableOp file"
 
 _OPERATOR = re.compile(r"""\b([a-z]{1,40})TunableOp_([\w:<>]+)[\s"',;|]*(\w*)""", re.I)
 _SIGNATURE = re.compile(r"\b[ntc]{2}_\d+_\d+_\d", re.I)
+_ENDS_IN_A_SIZE = re.compile(r"\b[ntc]{2}(?:_\d++){3}(?:_b_\d++)?$", re.I)
 _VALIDATOR = re.compile(r"\W*Validator\W+PT_VERSION", re.I)
 _ARGUMENTS = re.compile(
     r"(?P<transposes>[ntc]{2})_(?P<m>\d{1,12})_(?P<n>\d{1,12})_(?P<k>\d{1,12})"
@@ -31,12 +32,18 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Iterator[Entry | Skip]:
+    goes_on = False  # whether the line above had more after its sizes
     for number, line in enumerate(source.lines, 1):
         if line.lstrip().startswith("#"):
             continue
         with located(place := f"line {number}"):
             if found := _OPERATOR.search(line):
-                yield _entry(source, place, *found.groups())
+                stops = _ENDS_IN_A_SIZE.search(line) is not None
+                if stops and goes_on and number == len(source.lines):
+                    yield Skip(place, "the record is cut short")
+                else:
+                    yield _entry(source, place, *found.groups())
+                goes_on = not stops
             elif _SIGNATURE.search(line):
                 raise TiletuneError(
                     "the operator is missing; begin the line like GemmTunableOp_Half_TN"
