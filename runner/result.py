@@ -1,16 +1,21 @@
-"""What became of a trial."""
+"""The outcome of verifying and timing kernels."""
 
 import math
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, Self, TypeVar
+
+import msgspec
 
 K = TypeVar("K")
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]  # checked when a stored record is decoded
 
 
 class Status(StrEnum):
+    """How a trial ended. docs/tables.md explains each value."""
+
     OK = "ok"
     COMPILE_FAILED = "compile_failed"
     LAUNCH_FAILED = "launch_failed"
@@ -38,15 +43,15 @@ class Result:
     message: str | None = None
     samples_us: tuple[float, ...] = ()
     error: float | None = None
-    clock_mhz: int | None = None
+    clock_mhz: Count | None = None
     throttle: str | None = None
     cost_s: float = 0.0
     drift: float = 1.0
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
-        typed = {"status": Status(values["status"]), "samples_us": tuple(values["samples_us"])}
-        return cls(**{**values, **typed})
+        """Decode and check a result that came as JSON."""
+        return msgspec.convert(values, cls)
 
     @property
     def ok(self) -> bool:
@@ -88,20 +93,17 @@ class Standing(Generic[K]):
 
 @dataclass(frozen=True)
 class Comparison:
-    """Finalists and the vendor's fastest routine, timed in turns on the same data."""
+    """Finalists and the vendor's fastest routine, timed alternately on the same data."""
 
     finalists: tuple[Result, ...]
     baseline_name: str | None = None
     baseline: Result | None = None
 
     def speedup(self, finalist: Result) -> float | None:
-        """Over the baseline, if both were timed."""
+        """The baseline's time over a finalist's, if both were timed."""
         return self.baseline.time_us / finalist.time_us if self.baseline and finalist.ok else None
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
-        return cls(
-            tuple(map(Result.from_json, values["finalists"])),
-            values["baseline_name"],
-            values["baseline"] and Result.from_json(values["baseline"]),
-        )
+        """Decode and check a comparison that came as JSON."""
+        return msgspec.convert(values, cls)

@@ -1,15 +1,18 @@
-"""What a study remembers. It is plain JSON, and can be read without the kernel's family."""
+"""The records of a study. They are stored as JSON, and can be read without the kernel's family.
 
-import json
-from collections.abc import Mapping
+A field that is added needs a default, which is what records stored before it mean.
+"""
+
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
+
+import msgspec
 
 from tiletune.codegen.artifact import Artifact, BuildFailure
 from tiletune.errors import TiletuneError
-from tiletune.runner.result import Comparison, Result
+from tiletune.runner.result import Comparison, Count, Result
 from tiletune.space.config import Config, Value
-from tiletune.space.families import FAMILIES, config_from_key
+from tiletune.space.families import config_from_key
 from tiletune.space.problem import Problem
 from tiletune.space.target import Hardware
 
@@ -25,11 +28,12 @@ class KernelRecord:
     axes: dict[str, Value]
     kernel: str
     kernel_hash: str
-    registers: int | None = None
-    spill_bytes: int | None = None
+    registers: Count | None = None
+    spill_bytes: Count | None = None
 
     @classmethod
     def of(cls, config: Config, built: Artifact | BuildFailure) -> Self:
+        """The record of a configuration and its build."""
         record = cls(
             config.family, config.key, config.values("axis", "launch"), built.name, built.hash
         )
@@ -39,20 +43,29 @@ class KernelRecord:
 
     @property
     def known_config(self) -> Config | None:
-        """None for a kernel of a user's own family that has not been added here."""
-        return config_from_key(self.config) if self.family in FAMILIES else None
+        """The configuration; None if its family was not added here, or has other axes now."""
+        try:
+            return config_from_key(self.config)
+        except TiletuneError:
+            return None
 
 
 @dataclass(frozen=True)
 class TrialRecord:
+    """One configuration, verified and screened on a study's problem."""
+
     number: int
     kernel: KernelRecord
     result: Result
 
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> Self:
-        kernel, result = KernelRecord(**values["kernel"]), Result.from_json(values["result"])
-        return cls(values["number"], kernel, result)
+
+@dataclass(frozen=True)
+class GapTrial:
+    """A kernel timed at an m between this problem's and the next smaller tuned one."""
+
+    m: Count
+    kernel: KernelRecord
+    result: Result
 
 
 @dataclass(frozen=True)
@@ -62,16 +75,13 @@ class Final:
     Attributes:
         after: How many trials there were.
         numbers: The finalists' trials, in the comparison's order.
+        converged: Whether the search had stopped by itself, so that a resume adds no trial.
     """
 
     after: int
     numbers: tuple[int, ...]
     comparison: Comparison
-
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> Self:
-        comparison = Comparison.from_json(values["comparison"])
-        return cls(values["after"], tuple(values["numbers"]), comparison)
+    converged: bool = False
 
 
 @dataclass
@@ -80,9 +90,11 @@ class History:
 
     Attributes:
         environment: The target, device and toolchain that every time in it belongs to.
+        screened: The trials, with the results of their screening.
         target_hashes: For a winner's name, the hash of its build for the target.
         earlier: The problem's studies from before an upgrade or a driver update, the oldest
             first. Their times may steer a search, and are never ranked with this study's.
+        outdated: Whether these times are from before an upgrade, and none has been taken since.
     """
 
     problem: Problem
@@ -91,14 +103,16 @@ class History:
     screened: list[TrialRecord] = field(default_factory=list)
     finals: list[Final] = field(default_factory=list)
     target_hashes: dict[str, str] = field(default_factory=dict)
+    gap_trials: list[GapTrial] = field(default_factory=list)
     earlier: list["History"] = field(default_factory=list)
+    outdated: bool = False
 
     @property
     def hardware(self) -> Hardware:
         """The GPU that took the times."""
         try:
-            return Hardware(**json.loads(self.environment["hardware"]))
-        except (KeyError, TypeError, ValueError):
+            return msgspec.json.decode(self.environment["hardware"], type=Hardware)
+        except (KeyError, msgspec.DecodeError):
             raise TiletuneError(
                 f"the study of {self.problem} does not describe its GPU; restore it, or tune again"
             ) from None
@@ -148,3 +162,13 @@ class History:
         best_us = min(trial.result.score_us for trial in passed)
         equals = (trial for trial in passed if trial.result.score_us <= TIE * best_us)
         return min(equals, key=lambda trial: trial.kernel.config)
+
+
+def keeping_labels(new: Problem, stored: Problem) -> Problem:
+    """The problem as a later run gives it, with the stored name and weight where it has none.
+
+    A weight of 1 counts as given only beside a name: a bare `--shape` has that weight too.
+    """
+    if new.name is not None:
+        return new
+    return replace(new, name=stored.name, weight=stored.weight if new.weight == 1 else new.weight)

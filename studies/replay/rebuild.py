@@ -1,7 +1,7 @@
 """Recorded studies, with no GPU and no compiler: rebuilt as they were, or searched anew."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,16 +9,16 @@ import pyarrow as pa
 from tiletune.codegen.cache import content_hash
 from tiletune.errors import TiletuneError
 from tiletune.formats.run_folder import JOURNAL_FILE, PREDICTED_FILE
-from tiletune.space.families import config_from_key
 from tiletune.studies.records import History
 from tiletune.studies.replay.evaluator import RecordedEvaluator, recorded_spaces
-from tiletune.studies.samplers.plain import ListSampler
+from tiletune.studies.samplers.base import trial_parameters
 from tiletune.studies.search.progress import Progress
 from tiletune.studies.search.scheduler import run_searches
 from tiletune.studies.search.strategy import Strategy
 from tiletune.studies.storage import tables
 from tiletune.studies.storage.archive import SUFFIX, is_recording, load_histories
-from tiletune.studies.storage.store import Store, lock_folder
+from tiletune.studies.storage.folder import lock_folder, require_rebuildable_tables
+from tiletune.studies.storage.store import Store, Study, read_histories
 from tiletune.system.atomic_files import replace_file
 
 _ANOTHER_STUDY = "{} holds another study, which would be lost; use another --out"
@@ -52,6 +52,7 @@ def replay(source: Path, out: Path | None = None) -> pa.Table:
             f"{source} holds no {JOURNAL_FILE}{hint}; give the --out folder of a run on a GPU"
         )
     if out is not None and out.resolve() != source.resolve():
+        read_histories(source)  # a damaged journal is refused where it is
         _copy(journal, out)
     with Store(out or source) as store:
         if not store.histories:
@@ -90,33 +91,47 @@ def search_recorded(
 
 
 def _unpack(histories: Sequence[History], out: Path) -> pa.Table:
-    """Tell Optuna every trial again. What an earlier call wrote is kept."""
+    """Store a recording's studies in a folder. What an earlier call stored there is kept."""
     with Store(out) as store:
-        whole = {history.problem: history for history in histories}
+        recorded = {history.problem: [*history.earlier, history] for history in histories}
         for held in store.histories:
-            known = whole[held.problem].screened if held.problem in whole else []
-            if held.screened != known[: len(held.screened)]:
-                raise TiletuneError(_ANOTHER_STUDY.format(out))
-        for history in histories:
-            study = store.study(history.problem, history.environment, history.roofline_us)
-            sampler = ListSampler(recorded_spaces(history), ())
-            for record in history.screened[len(study.history.screened) :]:
-                sampler.suggest(trial := study.ask(sampler), config_from_key(record.kernel.config))
-                study.tell(trial, record.kernel, record.result)
-            for final in history.finals[len(study.history.finals) :]:
-                study.add_final(final)
-            for kernel, kernel_hash in history.target_hashes.items():
-                study.add_target_hash(kernel, kernel_hash)
+            for index, old in enumerate([*held.earlier, held]):
+                same = recorded.get(held.problem, [])[index:]
+                if not same or old.screened != same[0].screened[: len(old.screened)]:
+                    raise TiletuneError(_ANOTHER_STUDY.format(out))
+        for problem, generations in recorded.items():
+            begun = [each for each in store.generations.get(problem, []) if each.history.screened]
+            for index, history in enumerate(generations):
+                header = (problem, history.environment, history.roofline_us)
+                _store_rest(begun[index] if begun[index:] else store.new_study(*header), history)
+            if history.outdated:
+                store.new_study(*header)
         tables.write_tables(store.histories, out)
         return tables.best_table(store.histories)
 
 
+def _store_rest(study: Study, history: History) -> None:
+    """Store what the study does not have yet of a recorded history."""
+    held = study.history
+    known = [trial for trial in history.screened if trial.kernel.known_config]
+    spaces = recorded_spaces(replace(history, screened=known))
+    for trial in history.screened[len(held.screened) :]:
+        config = trial.kernel.known_config
+        params, distributions = trial_parameters(spaces, config) if config else ({}, {})
+        study.add_trial(params, distributions, trial.kernel, trial.result)
+    for final in history.finals[len(held.finals) :]:
+        study.add_final(final)
+    for gap_trial in history.gap_trials[len(held.gap_trials) :]:
+        study.add_gap_trial(gap_trial)
+    for kernel, kernel_hash in history.target_hashes.items():
+        study.add_target_hash(kernel, kernel_hash)
+
+
 def _copy(journal: Path, out: Path) -> None:
-    lock = lock_folder(out)
-    try:
+    """Copy a journal, over nothing but an earlier copy of its start."""
+    require_rebuildable_tables(out)
+    with lock_folder(out):
         copy, content = out / JOURNAL_FILE, journal.read_bytes()
         if copy.exists() and not content.startswith(copy.read_bytes()):
             raise TiletuneError(_ANOTHER_STUDY.format(out))
         replace_file(copy, content)
-    finally:
-        lock.release()

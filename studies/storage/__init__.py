@@ -1,1 +1,1 @@
-"""Keeping studies: the journal, PostgreSQL, the tables and recordings."""
+"""Storing studies: the journal, the database, the tables derived from them, and recordings."""

@@ -3,16 +3,18 @@
 import json
 import lzma
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tiletune.errors import TiletuneError
-from tiletune.formats.run_folder import FORMAT_VERSION, require_known_format
+from tiletune.formats.ownership import write_output
+from tiletune.formats.run_folder import RECORDING_FORMAT, require_known_format
+from tiletune.formats.signatures import Kind
 from tiletune.studies.records import History
-from tiletune.studies.storage.backend import HEADER, MALFORMED, SavedStudy
+from tiletune.studies.storage.decoding import MALFORMED, decode_recorded
 from tiletune.studies.storage.store import read_histories
-from tiletune.system.atomic_files import replace_file
 
 SUFFIX = ".json.xz"
 EXAMPLE = Path(__file__).with_name(f"example{SUFFIX}")
@@ -21,6 +23,7 @@ DIGITS = 5  # of a time or an error; the rest is noise, and would double the fil
 
 
 def is_recording(path: Path) -> bool:
+    """Whether the path names a recording, and not a run's folder."""
     return path.is_file() and path.name.endswith(SUFFIX)
 
 
@@ -34,31 +37,24 @@ def load_histories(path: Path) -> list[History]:
         if len(text) > MOST_BYTES:
             raise TiletuneError(f"{path} unpacks to over {MOST_BYTES >> 20} MiB; split it")
         content = json.loads(text)
-        require_known_format(content["format_version"], path)
-        return [_history(study) for study in content["studies"]]
+        require_known_format(version := content["format_version"], path, RECORDING_FORMAT)
+        return [decode_recorded(study, version) for study in content["studies"]]
     except (lzma.LZMAError, EOFError, *MALFORMED):
         raise TiletuneError(f"{path} is damaged, or is no recording; fetch it again") from None
 
 
 def write_recording(histories: Sequence[History], path: Path) -> None:
-    studies = []
-    for history in histories:
-        study = asdict(history) | {"problem": history.problem.to_row()}
-        study["screened"] = json.loads(json.dumps(study["screened"]), parse_float=_rounded)
-        studies.append(study)
-    text = json.dumps({"format_version": FORMAT_VERSION, "studies": studies}, separators=(",", ":"))
-    replace_file(path, lzma.compress(text.encode()))
+    """Write a recording, over nothing but an earlier one."""
+    content = {"format_version": RECORDING_FORMAT, "studies": list(map(_encoded, histories))}
+    text = json.dumps(content, separators=(",", ":"))
+    write_output(path, lzma.compress(text.encode()), Kind.RECORDING)
 
 
-def _history(study: dict[str, Any]) -> History:
-    """Checked as a journal's study is. Raises one of `MALFORMED` if it is."""
-    saved = SavedStudy({HEADER: study, **study})
-    for trial in study["screened"]:
-        saved.add(trial, {}, {})
-    try:
-        return saved.history()
-    except TiletuneError as error:
-        raise ValueError from error
+def _encoded(history: History) -> dict[str, Any]:
+    fields = vars(history) | {"problem": history.problem.to_row(), "earlier": []}
+    study: dict[str, Any] = msgspec.to_builtins(fields)
+    study["screened"] = json.loads(json.dumps(study["screened"]), parse_float=_rounded)
+    return study | {"earlier": list(map(_encoded, history.earlier))}
 
 
 def _rounded(text: str) -> float:

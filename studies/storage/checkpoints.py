@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from tiletune.errors import TiletuneError
+from tiletune.formats.run_folder import LAG_FILE
 from tiletune.studies.records import History
 from tiletune.studies.storage import tables
-from tiletune.studies.storage.recovery import LAG_FILE
 
 FIRST_S, LATER_S = 1.0, 10.0
 SHARE = 0.01  # of the time, at most, goes to writing tables that will be replaced
@@ -24,6 +24,7 @@ class Checkpoints:
         self._thread: threading.Thread | None = None
 
     def before_change(self) -> None:
+        """Mark the tables as lagging, so that a kill during the change is noticed."""
         if self._thread is None:
             (self._folder / LAG_FILE).touch()
             self._thread = threading.Thread(target=self._keep_up, daemon=True)
@@ -51,7 +52,7 @@ class Checkpoints:
             if self._changed.is_set():
                 self._changed.clear()
                 started = time.monotonic()
-                with suppress(OSError):  # the last write reports it
+                with suppress(OSError, TiletuneError):  # the last write reports it
                     if self._write():
                         pause_s = max(LATER_S, (time.monotonic() - started) / SHARE)
 

@@ -1,21 +1,41 @@
-"""Reading the folder of a run that was killed. Importing this loads nothing heavy."""
+"""Reading the tables of a run that was killed, or is still going. The import is light."""
 
+import atexit
+import shutil
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from tiletune.errors import TiletuneError
 
-LAG_FILE = ".tables-lag"
 
+def catch_up(path: Path) -> Path:
+    """Where to read tables that are level with the journal, given a folder or one of its tables.
 
-def catch_up(path: Path) -> None:
-    """Bring the tables of a folder, or the one of this table, up to the journal.
-
-    They stay as they are if a run is at work there, or if the folder cannot be written.
+    That is `path`, after its tables were written if they lagged. If the folder is read-only, or a
+    run is at work there, it is a temporary copy, which lasts as long as this process.
     """
-    folder = path if path.is_dir() else path.parent
-    if (folder / LAG_FILE).exists():
-        from tiletune.studies.storage.store import Store
+    from tiletune.formats.run_folder import JOURNAL_FILE, LAG_FILE, MEASURED_TABLES
 
-        with suppress(TiletuneError, OSError):
-            Store(folder).close()
+    is_table = path.name in MEASURED_TABLES and not path.is_dir()
+    folder = path.parent if is_table else path
+    if not ((folder / LAG_FILE).exists() and (folder / JOURNAL_FILE).exists()):
+        return path
+    from tiletune.studies.storage.store import Store
+    from tiletune.studies.storage.tables import write_tables
+
+    with suppress(TiletuneError, OSError):
+        Store(folder).close()
+        return path
+    scratch = tempfile.mkdtemp(prefix="tiletune-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    (copy := Path(scratch, folder.resolve().name or "run")).mkdir()
+    shutil.copyfile(folder / JOURNAL_FILE, copy / JOURNAL_FILE)
+    try:
+        with Store(copy) as store:
+            if not store.histories:
+                return path
+            write_tables(store.histories, copy)
+    except TiletuneError as error:
+        raise TiletuneError(str(error).replace(str(copy), str(folder))) from None
+    return copy / path.name if is_table else copy

@@ -1,17 +1,72 @@
-"""What differs between a study and the run that would resume it."""
+"""Deciding, for each study in a folder, whether a run can add to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
-from tiletune.runner.evaluator import Builds
+from tiletune.codegen.cache import content_hash
+from tiletune.errors import TiletuneError
+from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
-from tiletune.space.families import config_from_key
+from tiletune.space.families import FAMILIES, config_from_key
+from tiletune.space.problem import Problem
+from tiletune.space.target import Hardware
 from tiletune.studies.records import History
+from tiletune.studies.storage.environments import differences, other_software
+from tiletune.studies.storage.store import Store, Study
 
-MOST_SHOWN = 6
+__all__ = ["describe_spaces", "differences", "open_studies"]
+
+
+def open_studies(
+    store: Store,
+    spaces: Mapping[Problem, Sequence[Space]],
+    environment: dict[str, str],
+    hardware: Hardware,
+    kernel_hash: Callable[[Config], str],
+    note: Callable[[str], None],
+) -> dict[Problem, Study]:
+    """The study to search for each problem that is asked for.
+
+    A study that an upgrade has outdated is followed by an empty one, whether it is asked for or
+    not, so that the folder's tables come to hold one environment's times again.
+
+    Raises:
+        TiletuneError: The user asks for another space than before. Nothing was changed.
+    """
+    last = {p: s[-1] for p, s in store.generations.items() if s[-1].history.screened}
+    hash_now = cache(lambda key: kernel_hash(config_from_key(key)))
+    outdated: dict[Problem, str] = {}
+    for problem, study in last.items():
+        changes = other_software(study.history.environment, environment)
+        changes = changes or _changed_kernel(study.history, hash_now)
+        if not changes and problem in spaces:
+            changes = _changed_space(store, study, spaces[problem])
+        if changes:
+            outdated[problem] = changes
+
+    for problem in outdated:
+        old = last[problem]
+        study = store.new_study(old.history.problem, environment, hardware.roofline_us(problem))
+        study.update(
+            old.history.problem, space=old.header.space, default_space=old.header.default_space
+        )
+    if outdated:
+        note(
+            f"The times of {len(outdated):,} of the {len(last):,} problems in {store.folder} are "
+            f"out of date: {next(iter(outdated.values()))}. They are kept apart, and their fastest "
+            f"kernels are verified and timed again."
+        )
+    studies = {}
+    for problem, legal in spaces.items():
+        described = describe_spaces(legal)
+        study = store.study(problem, environment, hardware.roofline_us(problem), described)
+        study.update(study.history.problem, space=described, default_space=_default_space(legal))
+        studies[problem] = study
+    return studies
 
 
 def describe_spaces(spaces: Sequence[Space]) -> dict[str, str]:
-    """The families, their axes and the user's rules. No order matters."""
+    """The families, their axes and the user's rules, in words and in a fixed order."""
     described = {"the family": ", ".join(sorted(space.family.name for space in spaces))}
     for space in spaces:
         family = space.family.name
@@ -24,28 +79,38 @@ def describe_spaces(spaces: Sequence[Space]) -> dict[str, str]:
     return described
 
 
-def changed_kernel(histories: Sequence[History], builder: Builds, capability: int) -> str:
-    """Finds what no version number shows: an edited header, or a user's own template."""
-    samples = {
-        (history.problem.kind, history.problem.dtype, trial.kernel.family): trial.kernel
-        for history in histories
-        for trial in history.screened
-    }
-    for kernel in samples.values():
-        if builder.kernel_hash(config_from_key(kernel.config), capability) != kernel.kernel_hash:
+def _changed_kernel(history: History, hash_now: Callable[[str], str]) -> str:
+    """Finds what no version number shows: an edited template or header, or another NVRTC."""
+    kernels = (trial.kernel for trial in (*history.screened, *history.gap_trials))
+    for kernel in {kernel.kernel: kernel for kernel in kernels}.values():
+        if kernel.family not in FAMILIES:  # a user's, which this program has not added
+            continue
+        if kernel.known_config is None:
+            return f"the axes of {kernel.family} changed"
+        if hash_now(kernel.config) != kernel.kernel_hash:
             return f"the template, headers or compiler of {kernel.family} changed"
     return ""
 
 
-def differences(old: Mapping[str, str], new: Mapping[str, str]) -> str:
-    """Each value that changed, in words; nothing if none did.
+def _changed_space(store: Store, study: Study, spaces: Sequence[Space]) -> str:
+    """How an upgrade changed the space. A change that can only be the user's is refused.
 
-    A key that is new is named only if nothing else changed, since it follows from what did.
+    An axis that is new changes nothing: the old trials are those at its `absent` value.
     """
-    changed = [key for key in new if old.get(key) != new[key]]
-    if both := [key for key in changed if key in old]:
-        changed = both
-    if "device" in changed and "hardware" in changed:
-        changed.remove("hardware")
-    lines = [f"{key} was {old.get(key, 'unset')} and is {new[key]}" for key in changed]
-    return "; ".join(lines[:MOST_SHOWN]) + "; and more" * (len(lines) > MOST_SHOWN)
+    old, new = study.header.space or {}, describe_spaces(spaces)
+    changes = differences(old, {key: value for key, value in new.items() if key in old})
+    if changes and study.header.default_space == _default_space(spaces):
+        raise store.refusal(f"the study of {study.history.problem}", changes)
+    return changes
+
+
+def _default_space(spaces: Sequence[Space]) -> str:
+    """A hash of the built-in families' own axes for this problem, which only an upgrade moves."""
+    problem, target, axes = spaces[0].problem, spaces[0].target, []
+    for name, family in FAMILIES.items():
+        if not family.by_request:
+            try:
+                axes.append((name, dict(family.axes(problem, target))))
+            except (TiletuneError, LookupError):  # it has no kernel for such a problem
+                axes.append((name, {}))
+    return content_hash(repr(axes))[:12]

@@ -1,30 +1,35 @@
-"""A run's folder: a study for each problem, and the tables that follow from them."""
+"""A run's folder: the studies of its problems, and the tables that follow from them."""
 
-import json
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
-import filelock
+import msgspec
 import optuna
 
-from tiletune.codegen.cache import content_hash
 from tiletune.errors import TiletuneError
-from tiletune.formats.run_folder import FORMAT_VERSION, JOURNAL_FILE
+from tiletune.formats.run_folder import JOURNAL_FILE
 from tiletune.space.problem import Problem
-from tiletune.studies.records import History
-from tiletune.studies.storage.backend import HEADER, Log, SavedStudy, reconcile
+from tiletune.studies.records import History, keeping_labels
+from tiletune.studies.storage.backend import StoredStudy, StudyBackend, reconcile
 from tiletune.studies.storage.checkpoints import Checkpoints
+from tiletune.studies.storage.decoding import HEADER, Header, study_name
+from tiletune.studies.storage.environments import other_gpu, other_software
+from tiletune.studies.storage.folder import lock_folder, require_rebuildable_tables
 from tiletune.studies.storage.journal import Journal
-from tiletune.studies.storage.resume import differences
-from tiletune.studies.storage.study import Study
-from tiletune.system.atomic_files import remove_drafts
+from tiletune.studies.storage.study import Study, Writer
 
-__all__ = ["Store", "Study", "lock_folder", "read_histories"]
+if TYPE_CHECKING:
+    from tiletune.studies.storage.postgres import Database
+
+__all__ = ["Store", "Study", "lock_folder", "read_histories", "read_studies"]
+
+Generations = dict[Problem, list[Study]]
+"""Each problem's studies, the oldest first. An upgrade that outdates the last one adds another."""
 
 
 class Store:
@@ -38,47 +43,43 @@ class Store:
         self._guard, self._closed = threading.RLock(), False
         self._unfinished_changes = 0
         self._checkpoints = Checkpoints(folder, self._snapshot)
-        self._studies: dict[Problem, Study] = {}
+        require_rebuildable_tables(folder)
         with ExitStack() as stack:
-            stack.callback(lock_folder(folder).release)
-            remove_drafts(folder)
+            stack.enter_context(lock_folder(folder))
             stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
             optuna.logging.set_verbosity(optuna.logging.ERROR)
             journal = Journal(folder / JOURNAL_FILE)
             stack.callback(journal.close)
-            self._logs: list[Log] = [journal]
-            self._load(journal.read())
+            self._backends: list[StudyBackend] = [journal]
+            self._stored = journal.read()
+            self.generations = _generations(self._stored, self._writer)
             stack.callback(self._checkpoints.close)
             self._cleanup = stack.pop_all()
 
     @property
     def histories(self) -> list[History]:
-        return [study.history for study in self._studies.values()]
+        """The newest times of each problem that has any."""
+        return _newest(self.generations)
 
-    def mirror(self, database: Log) -> None:
+    def mirror(self, database: "Database") -> None:
         """Keep the studies there too, and take over those that it has. Call it before `study`."""
         with self._writer() as (journal,):
-            self._load(reconcile({database: database.read(), journal: self._saved}))
-            self._logs.insert(0, database)
+            contents = {database: database.read(self._stored), journal: self._stored}
+            self.generations = _generations(reconcile(contents), self._writer)
+            self._backends.insert(0, database)
 
     def require_environment(self, environment: Mapping[str, str]) -> None:
-        """Times from two environments must never be ranked together."""
+        """Refuse a folder that holds the times of another target or GPU model."""
         for history in self.histories:
-            if history.screened and (changes := differences(history.environment, environment)):
+            if changes := other_gpu(history.environment, environment):
                 raise self.refusal("the study", changes)
 
-    def require_space(self, problem: Problem, space: Mapping[str, str]) -> None:
-        """Nor may a winner come from outside the space that is asked for."""
-        study = self._studies.get(problem)
-        old = study.header.get("space") if study and study.history.screened else None
-        if old and (changes := differences(old, space)):
-            raise self.refusal(f"the study of {problem}", changes)
-
     def refusal(self, what: str, changes: str) -> TiletuneError:
-        others = "--out and another --storage" if len(self._logs) > 1 else "--out"
+        """The error for a run that asks for something else than the folder holds."""
+        others = "--out and another --storage" if len(self._backends) > 1 else "--out"
         return TiletuneError(
-            f"{what} in {self.folder} cannot be resumed here: {changes}. "
-            f"Old and new times are never mixed; use another {others}"
+            f"{what} in {self.folder} cannot be resumed here: {changes}. Run it as before, or use "
+            f"another {others}; --warm-start {self.folder} lets a new search learn from this one"
         )
 
     def study(
@@ -88,23 +89,49 @@ class Store:
         roofline_us: float,
         space: Mapping[str, str] | None = None,
     ) -> Study:
-        """The problem's study, which is made anew if it has no trial."""
-        header = {
-            "format_version": FORMAT_VERSION,
-            "problem": problem.to_row(),
-            "environment": environment,
-            "roofline_us": roofline_us,
-            "space": space,
-        }
+        """The problem's study to go on with. It holds no time from other software than this."""
         with self._writer():  # even a run with nothing left to do writes its tables afresh
-            study = self._studies.get(problem)
-            if study is None or (not study.history.screened and study.header != header):
-                study = self._create(problem, header)
-        study.relabel(problem)
+            *_, last = self.generations.get(problem) or [None]
+            if (
+                last is None
+                or not last.history.screened
+                or other_software(last.history.environment, environment)
+            ):
+                return self.new_study(problem, environment, roofline_us, space)
+            last.update(keeping_labels(problem, last.history.problem))
+            return last
+
+    def new_study(
+        self,
+        problem: Problem,
+        environment: dict[str, str],
+        roofline_us: float,
+        space: Mapping[str, str] | None = None,
+    ) -> Study:
+        """An empty study of the problem. Any trials so far become its `history.earlier`."""
+        with self._writer() as backends:
+            held = self.generations.get(problem, [])
+            problem = keeping_labels(problem, held[-1].history.problem) if held else problem
+            timed = [study for study in held if study.history.screened]
+            generation = timed[-1].header.generation + 1 if timed else 1
+            header = Header(
+                format_version=1 if generation == 1 else 2,
+                problem=problem.to_row(),
+                environment=environment,
+                roofline_us=roofline_us,
+                space=None if space is None else dict(space),
+                generation=generation,
+            )
+            name, stored = study_name(problem, generation), msgspec.to_builtins(header)
+            for backend in backends:
+                backend.set_attribute(name, HEADER, stored)
+            study = Study(name, StoredStudy({HEADER: stored}), self._writer)
+            study.history.earlier = _timed(timed)
+            self.generations[problem] = [*timed, study]
         return study
 
     def close(self) -> None:
-        """A thread that is still searching gets `CancelledError` at its next change."""
+        """Write the tables. Another thread's next change raises `CancelledError`."""
         with self._guard:
             self._closed = True
         self._cleanup.close()
@@ -115,69 +142,70 @@ class Store:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _create(self, problem: Problem, header: dict[str, Any]) -> Study:
-        identity = content_hash(json.dumps(problem.to_row() | {"name": None, "weight": None}))
-        name = f"{problem!s:.200} [{identity[:12]}]"
-        with self._writer() as logs:
-            for log in logs:
-                log.set_attribute(name, HEADER, header)
-            self._studies[problem] = Study(name, SavedStudy({HEADER: header}), self._writer)
-        return self._studies[problem]
-
-    def _load(self, saved: dict[str, SavedStudy]) -> None:
-        self._saved = saved
-        for name, each in saved.items():
-            study = Study(name, each, self._writer)
-            self._studies[study.history.problem] = study
-
     @contextmanager
-    def _writer(self) -> Iterator[Sequence[Log]]:
+    def _writer(self) -> Iterator[Sequence[StudyBackend]]:
         with self._guard:
             if self._closed:
                 raise CancelledError
             self._checkpoints.before_change()
             self._unfinished_changes += 1
-            yield self._logs
+            yield self._backends
             self._unfinished_changes -= 1  # skipped by Ctrl-C or an error
 
     def _snapshot(self) -> list[History]:
-        """Studies without a trial are left out: they may be from another environment."""
         with self._guard:
             if self._unfinished_changes:  # memory may be a step ahead of the journal, or behind
-                return _journalled(self.folder)
+                return _newest(_read(self.folder))
             return [
                 replace(each, finals=list(each.finals), screened=list(each.screened))
                 for each in self.histories
-                if each.screened
             ]
 
 
 def read_histories(folder: Path) -> list[History]:
-    """The studies that have a trial, as they are now. It takes no lock and writes nothing."""
-    if folder.is_dir() and (histories := _journalled(folder)):
+    """The newest times of each problem in a folder. It takes no lock and writes nothing."""
+    if folder.is_dir() and (histories := _newest(_read(folder))):
         return histories
     raise TiletuneError(
         f"{folder} holds no {JOURNAL_FILE} with a trial; give the --out folder of a run on a GPU"
     )
 
 
-def _journalled(folder: Path) -> list[History]:
-    saved = Journal(folder / JOURNAL_FILE).read()
-    return [study.history() for study in saved.values() if study.trials]
+def read_studies(folder: Path) -> dict[Problem, Study]:
+    """Each problem's last study, which cannot be changed; none if the folder has no journal."""
+    return {problem: studies[-1] for problem, studies in _read(folder).items()}
 
 
-def lock_folder(folder: Path) -> filelock.BaseFileLock:
-    """Create a run's folder and lock it. The kernel frees the lock when its holder dies."""
-    lock = filelock.FileLock(folder / ".lock")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise TiletuneError(
-            f"another run is using {folder}; wait for it, or use another --out"
-        ) from None
-    except OSError as error:
-        raise TiletuneError(
-            f"cannot write to {folder}: {error.strerror}; use another --out"
-        ) from None
-    return lock
+def _read(folder: Path) -> Generations:
+    def refuse() -> NoReturn:
+        raise RuntimeError("this study was opened only to be read")
+
+    return _generations(Journal(folder / JOURNAL_FILE).read(), refuse)
+
+
+def _generations(stored: Mapping[str, StoredStudy], writer: Writer) -> Generations:
+    found: Generations = {}
+    for name, each in stored.items():
+        study = Study(name, each, writer)
+        found.setdefault(study.history.problem, []).append(study)
+    for studies in found.values():
+        studies.sort(key=lambda study: study.header.generation)
+        studies[-1].history.earlier = _timed(studies[:-1])
+    return found
+
+
+def _timed(studies: Sequence[Study]) -> list[History]:
+    return [replace(study.history, earlier=[]) for study in studies if study.history.screened]
+
+
+def _newest(generations: Generations) -> list[History]:
+    """A problem whose new study has no trial yet keeps its old times, marked as outdated."""
+    found = []
+    for *_, last in generations.values():
+        history = last.history
+        if history.screened:
+            found.append(history)
+        elif history.earlier:
+            *earlier, old = history.earlier
+            found.append(replace(old, problem=history.problem, earlier=earlier, outdated=True))
+    return found

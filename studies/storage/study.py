@@ -1,69 +1,66 @@
-"""One problem's study, as a search sees it."""
+"""One problem's stored study, as a search sees it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict
-from functools import lru_cache
+from dataclasses import replace
 from typing import Any
 
-import optuna
-from optuna.distributions import BaseDistribution, distribution_to_json, json_to_distribution
-from optuna.samplers import BaseSampler
+import msgspec
+from optuna.distributions import BaseDistribution
+from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from tiletune.errors import TiletuneError
+from tiletune.formats.run_folder import JOURNAL_FILE
 from tiletune.runner.result import Result
 from tiletune.space.problem import Problem
-from tiletune.studies.records import Final, KernelRecord, TrialRecord
-from tiletune.studies.storage.backend import HEADER, MALFORMED, Log, SavedStudy, SavedTrial
+from tiletune.studies.records import Final, GapTrial, KernelRecord, TrialRecord
+from tiletune.studies.storage import decoding
+from tiletune.studies.storage.backend import StoredStudy, StudyBackend
 
-Writer = Callable[[], AbstractContextManager[Sequence[Log]]]
-"""Lends the logs to one thread at a time. A history changes only while they are lent."""
-
-_distribution = lru_cache(maxsize=4096)(json_to_distribution)
+Writer = Callable[[], AbstractContextManager[Sequence[StudyBackend]]]
+"""Lends the backends to one thread at a time. A history changes only while they are lent."""
 
 
 class Study:
-    """Each change is kept when its call returns. One thread at a time may use a study.
+    """Each change is stored when its call returns. One thread at a time may use a study.
 
-    Optuna works in memory, from the first question until the final, and only finished trials
-    are saved. So a run that dies leaves no trial running, and threads share no Optuna state.
+    Attributes:
+        tried_earlier: The keys of the configurations that `history.earlier` has tried, as far as
+            they are in the space that is searched now. They count against the budget.
     """
 
-    def __init__(self, name: str, saved: SavedStudy, writer: Writer) -> None:
-        self._name, self._saved, self._writer = name, saved, writer
-        self._optuna: optuna.Study | None = None
-        self._storage = optuna.storages.InMemoryStorage()
-        self.header = saved.attributes[HEADER]
-        self.history = saved.history()
+    def __init__(self, name: str, stored: StoredStudy, writer: Writer) -> None:
+        self._name, self._writer = name, writer
+        self._trials = list(stored.trials)
+        self.tried_earlier: frozenset[str] = frozenset()
+        try:
+            self.header = decoding.decode_header(stored.attributes[decoding.HEADER])
+            self.history = decoding.decode_study(name, stored.attributes, stored.records)
+        except decoding.MALFORMED as error:
+            raise TiletuneError(
+                f"a study is damaged ({error!s:.200}); restore {JOURNAL_FILE}, or use another --out"
+            ) from None
 
-    def ask(self, sampler: BaseSampler) -> optuna.Trial:
-        if self._optuna is None:
-            self._optuna = optuna.create_study(storage=self._storage, sampler=sampler)
-            try:
-                self._optuna.add_trials(map(_frozen, self._saved.trials))
-            except MALFORMED:
-                raise TiletuneError(
-                    f"the parameters in the study of {self.history.problem} are damaged; "
-                    f"restore it, or use another --out"
-                ) from None
-        self._optuna.sampler = sampler
-        return self._optuna.ask()
+    @property
+    def trial_count(self) -> int:
+        """How much of the problem's budget of trials is spent, before an upgrade or since."""
+        trials = self.history.screened
+        if not self.tried_earlier:
+            return len(trials)
+        return len(trials) + len(self.tried_earlier - {trial.kernel.config for trial in trials})
 
-    def tell(self, trial: optuna.Trial, kernel: KernelRecord, result: Result) -> None:
-        assert self._optuna is not None
-        held = self._storage.get_trial(trial._trial_id)  # the trial's own properties copy deeply
-        ranges = {name: distribution_to_json(each) for name, each in held.distributions.items()}
-        params = {
-            n: each.to_internal_repr(held.params[n]) for n, each in held.distributions.items()
-        }
-        saved = SavedTrial(TrialRecord(len(self._saved.trials), kernel, result), params, ranges)
-        with self._writer() as logs:
-            for log in logs:
-                log.add_trial(self._name, saved)
-            self._saved.append(saved)
-            self.history.screened.append(saved.record)
-        held.distributions = {name: _distribution(text) for name, text in ranges.items()}
-        self._optuna.tell(trial, saved.value, saved.state)
+    def frozen_trials(self) -> list[FrozenTrial]:
+        """The stored trials in order, for `optuna.Study.add_trials`. They omit our records."""
+        try:
+            return [
+                _finished(trial.params, trial.distributions, record.result)
+                for trial, record in zip(self._trials, self.history.screened, strict=True)
+            ]
+        except decoding.MALFORMED:
+            raise TiletuneError(
+                f"the parameters in the study of {self.history.problem} are damaged; restore it, "
+                f"or use another --out"
+            ) from None
 
     def add_trial(
         self,
@@ -73,52 +70,62 @@ class Study:
         result: Result,
     ) -> None:
         """Store a finished trial. `params` and `distributions` are as in an `optuna.Trial`."""
-        ranges = {name: distribution_to_json(each) for name, each in distributions.items()}
-        stored = {name: each.to_internal_repr(params[name]) for name, each in distributions.items()}
-        saved = SavedTrial(TrialRecord(len(self._saved.trials), kernel, result), stored, ranges)
-        with self._writer() as logs:
-            for log in logs:
-                log.add_trial(self._name, saved)
-            self._saved.append(saved)
-            self.history.screened.append(saved.record)
+        record = TrialRecord(len(self._trials), kernel, result)
+        trial = _finished(params, distributions, result)
+        trial.user_attrs = {decoding.RECORD: msgspec.to_builtins(record)}
+        with self._writer() as backends:
+            for backend in backends:
+                backend.add_trial(self._name, trial)
+            self._trials.append(trial)
+            self.history.screened.append(record)
 
-    def frozen_trials(self) -> list[optuna.trial.FrozenTrial]:
-        """The stored trials in order, for `optuna.Study.add_trials`."""
-        return [_frozen(trial) for trial in self._saved.trials]
+    def ask(self, sampler: Any) -> Any:
+        import optuna
 
-    @property
-    def trial_count(self) -> int:
-        """How much of the problem's budget of trials is spent."""
-        return len(self.history.screened)
+        return optuna.create_study(sampler=sampler).ask()
 
-    def relabel(self, problem: Problem) -> None:
-        """Take the name and the weight that the same problem now has."""
-        if problem.to_row() != self.history.problem.to_row():
-            with self._writer() as logs:
-                self.history.problem = problem
-                self.header = self.header | {"problem": problem.to_row()}
-                self._set(logs, HEADER, self.header)
+    def tell(self, trial: Any, kernel: KernelRecord, result: Result) -> None:
+        self.add_trial(trial.params, trial.distributions, kernel, result)
 
     def add_final(self, final: Final) -> None:
-        with self._writer() as logs:
+        """Store a comparison of finalists, which chooses the winner."""
+        with self._writer():
             self.history.finals.append(final)
-            self._set(logs, "finals", [asdict(each) for each in self.history.finals])
-        self._optuna, self._storage = None, optuna.storages.InMemoryStorage()
+            self._set(decoding.FINALS, self.history.finals)
+
+    def add_gap_trial(self, trial: GapTrial) -> None:
+        """Store a timing at a size between the tuned ones."""
+        with self._writer():
+            self._set(decoding.GAP_TRIAL.format(len(self.history.gap_trials)), trial)
+            self.history.gap_trials.append(trial)
 
     def add_target_hash(self, kernel: str, kernel_hash: str) -> None:
+        """Store the hash of a winner's build for the deployment target."""
         if self.history.target_hashes.get(kernel) != kernel_hash:
-            with self._writer() as logs:
+            with self._writer():
                 self.history.target_hashes[kernel] = kernel_hash
-                self._set(logs, "target_hashes", self.history.target_hashes)
+                self._set(decoding.TARGET_HASHES, self.history.target_hashes)
 
-    def _set(self, logs: Sequence[Log], key: str, value: Any) -> None:
-        for log in logs:
-            log.set_attribute(self._name, key, value)
+    def update(self, problem: Problem, **fields: Any) -> None:
+        """Take this problem's name and weight, and other values for fields of the header."""
+        row = self.header.problem | {"name": problem.name, "weight": problem.weight}
+        if (header := replace(self.header, problem=row, **fields)) != self.header:
+            with self._writer():
+                self._set(decoding.HEADER, header)
+                self.header, self.history.problem = header, problem
+
+    def _set(self, key: str, value: object) -> None:
+        with self._writer() as backends:
+            for backend in backends:
+                backend.set_attribute(self._name, key, msgspec.to_builtins(value))
 
 
-def _frozen(trial: SavedTrial) -> optuna.trial.FrozenTrial:
-    ranges = {name: _distribution(text) for name, text in trial.distributions.items()}
-    params = {name: ranges[name].to_external_repr(value) for name, value in trial.params.items()}
-    return optuna.trial.create_trial(
-        state=trial.state, value=trial.value, params=params, distributions=ranges
+def _finished(
+    params: Mapping[str, Any], distributions: Mapping[str, BaseDistribution], result: Result
+) -> FrozenTrial:
+    return create_trial(
+        state=TrialState.COMPLETE if result.ok else TrialState.FAIL,
+        value=result.score_us if result.ok else None,
+        params=dict(params),
+        distributions=dict(distributions),
     )

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tiletune.formats import run_folder as table_format
 from tiletune.formats.encoders import ENCODERS
 from tiletune.space.problem import Problem
 from tiletune.studies.records import History, KernelRecord, TrialRecord
+from tiletune.studies.storage.folder import make_way_for_tables
 from tiletune.system.atomic_files import replace_file
 
 Row = dict[str, Any]
@@ -23,6 +24,7 @@ def _columns(*groups: tuple[pa.DataType, str]) -> list[pa.Field]:
 
 
 _TEXT, _INT, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+_TYPES = {"int": _INT, "float": _REAL, "bool": _FLAG}
 _PROBLEM = _columns(
     (_TEXT, "problem name"),
     (_INT, "m n k"),
@@ -37,8 +39,13 @@ _PROBLEM = _columns(
     (_FLAG, "fast_accum"),
     (_TEXT, "expert_counts"),
     (_REAL, "weight"),
-    (_TEXT, "arch family"),
 )
+_PROBLEM += [  # the fields that `Problem` has gained since format 1
+    pa.field(each.name, _TYPES.get(str(each.type).removesuffix(" | None"), _TEXT))
+    for each in fields(Problem)
+    if each.name not in {"kind", *(column.name for column in _PROBLEM)}
+]
+_PROBLEM += _columns((_TEXT, "arch family"))
 _KERNEL = _columns(
     (_TEXT, "config kernel kernel_hash"),
     (_INT, "registers spill_bytes trial"),
@@ -46,6 +53,7 @@ _KERNEL = _columns(
     (_REAL, "time_us time_low_us time_high_us tflops roofline_share error"),
     (_INT, "samples clock_mhz"),
     (_TEXT, "throttle device"),
+    (_FLAG, "outdated"),
 )
 _BEST = _columns(
     (_TEXT, "baseline"),
@@ -70,12 +78,24 @@ def best_table(histories: Sequence[History]) -> pa.Table:
             row["speedup"] = history.final.comparison.speedup(winner.result)
             row["baseline_faster"] = row["speedup"] < 1
         rows.append(row)
-    return _table(rows, _BEST, histories[0].environment if histories else {})
+    return _table(rows, _BEST, _environment(histories))
 
 
 def trials_table(histories: Sequence[History]) -> pa.Table:
+    """A row for each trial, failures included."""
     rows = [_trial_row(history, trial) for history in histories for trial in history.trials]
-    return _table(rows, _TRIALS, histories[0].environment if histories else {})
+    return _table(rows, _TRIALS, _environment(histories))
+
+
+def earlier_table(histories: Sequence[History]) -> pa.Table:
+    """A row for each trial from before an upgrade, with the environment that it was timed in."""
+    rows = [
+        _trial_row(old, trial) | {"outdated": True, "environment": json.dumps(old.environment)}
+        for history in histories
+        for old in history.earlier
+        for trial in old.trials
+    ]
+    return _table(rows, [*_columns((_TEXT, "environment")), *_TRIALS], _environment(histories))
 
 
 def predicted_table(
@@ -91,12 +111,23 @@ def predicted_table(
 
 
 def write_table(table: pa.Table, path: Path) -> None:
+    """Write one table over whatever is there."""
     replace_file(path, ENCODERS["parquet"](table))
 
 
 def write_tables(histories: Sequence[History], folder: Path) -> None:
+    """Write a run's tables, over nothing but tables that tiletune wrote."""
+    make_way_for_tables(folder)
+    if any(history.earlier for history in histories):
+        write_table(earlier_table(histories), folder / table_format.EARLIER_FILE)
     write_table(trials_table(histories), folder / table_format.TRIALS_FILE)
     write_table(best_table(histories), folder / table_format.BEST_FILE)
+
+
+def _environment(histories: Sequence[History]) -> Mapping[str, str]:
+    """That of the newest times."""
+    newest = max(histories, key=lambda h: (not h.outdated, len(h.earlier)), default=None)
+    return newest.environment if newest else {}
 
 
 def _kernel_row(problem: Problem, kernel: KernelRecord, environment: Mapping[str, str]) -> Row:
@@ -108,6 +139,7 @@ def _trial_row(history: History, trial: TrialRecord) -> Row:
     row = _kernel_row(history.problem, trial.kernel, history.environment) | vars(result)
     row |= {"trial": trial.number, "status": str(result.status), "measured": result.ok}
     row["device"] = history.environment["device"]
+    row["outdated"] = history.outdated
     if result.ok:
         row["time_us"], row["samples"] = result.time_us, len(result.samples_us)
         row["time_low_us"], row["time_high_us"] = result.interval_us
@@ -118,13 +150,16 @@ def _trial_row(history: History, trial: TrialRecord) -> Row:
 
 def _table(rows: list[Row], extra: list[pa.Field], environment: Mapping[str, str]) -> pa.Table:
     """Each family brings its own axes; a row has nulls for those of the others."""
-    axes: dict[str, pa.DataType] = {}
+    types: dict[str, set[str]] = {}
     for row in rows:
-        row.update(row["axes"])
         for name, value in row["axes"].items():
-            axes.setdefault(name, {bool: _FLAG, int: _INT}.get(type(value), _TEXT))
+            types.setdefault(name, set()).update([type(value).__name__] * (value is not None))
+    axes = {name: _TYPES.get("".join(seen), _TEXT) for name, seen in types.items()}
+    for row in rows:  # an axis whose values are of several types is text
+        for name, value in row["axes"].items():
+            row[name] = str(value) if axes[name] is _TEXT and value is not None else value
     metadata = {
-        table_format.VERSION_KEY: str(table_format.FORMAT_VERSION),
+        table_format.VERSION_KEY: str(table_format.TABLE_FORMAT),
         "tiletune.version": tiletune.__version__,
         table_format.ENVIRONMENT_KEY: json.dumps(environment),
     }

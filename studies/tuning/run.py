@@ -7,13 +7,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 import pyarrow as pa
 
 from tiletune.codegen.cache import Cache
 from tiletune.errors import TiletuneError
-from tiletune.formats.run_folder import PREDICTED_FILE
 from tiletune.runner.backends import ClusterSite, Site, require_extra
 from tiletune.runner.evaluator import LiveEvaluator
 from tiletune.space.problem import Problem
@@ -23,13 +23,16 @@ from tiletune.studies.search.progress import Progress
 from tiletune.studies.search.scheduler import run_searches
 from tiletune.studies.search.strategy import Strategy
 from tiletune.studies.storage import tables
-from tiletune.studies.storage.backend import Log
-from tiletune.studies.storage.resume import changed_kernel, describe_spaces
-from tiletune.studies.storage.store import Store, Study, lock_folder
+from tiletune.studies.storage.resume import open_studies
+from tiletune.studies.storage.store import Store
 from tiletune.studies.tuning import messages
+from tiletune.studies.tuning.carry_over import carry_over
 from tiletune.studies.tuning.request import Request, find_spaces
 from tiletune.studies.tuning.target_builds import build_for_target
-from tiletune.studies.tuning.without_gpu import predict_winners
+from tiletune.studies.tuning.without_gpu import run_without_gpu
+
+if TYPE_CHECKING:
+    from tiletune.studies.storage.postgres import Database
 
 Preface = Callable[[Mapping[Problem, TiletuneError]], Sequence[str]]
 """Is told which problems cannot be tuned here. It raises, or gives the run's opening lines."""
@@ -144,33 +147,25 @@ def run(request: Request, progress: Progress, preface: Preface = refuse_any) -> 
         progress.builds = builder.counts
 
         if machine.device is None:
-            stack.callback(lock_folder(out).release)
-            winners = predict_winners(spaces, machine.hardware, builder, machine.target.capability)
-            best = tables.predicted_table(winners, environment)
-            tables.write_table(best, out / PREDICTED_FILE)
+            capability = machine.target.capability
+            best = run_without_gpu(out, spaces, environment, machine.hardware, builder, capability)
             return Outcome(best, tables.trials_table([]), out, measured=False)
 
         store = stack.enter_context(Store(out))
         store.require_environment(environment)
         if database is not None:
             store.mirror(database)
-        described = {problem: describe_spaces(legal) for problem, legal in spaces.items()}
-        for problem, space in described.items():
-            store.require_space(problem, space)
-        histories = [history for history in store.histories if history.problem in spaces]
-        if changes := changed_kernel(histories, builder, machine.device.capability):
-            raise store.refusal("the study", changes)
-
-        def open_study(problem: Problem) -> Study:
-            roofline_us = machine.hardware.roofline_us(problem)
-            return store.study(problem, environment, roofline_us, described[problem])
-
-        searches = request.strategy.searches(spaces, machine.hardware, open_study)
+        kernel_hash = partial(builder.kernel_hash, capability=machine.device.capability)
+        opened = open_studies(
+            store, spaces, environment, machine.hardware, kernel_hash, progress.note
+        )
         evaluators = [LiveEvaluator(builder, worker) for worker in site.workers(machine, cache)]
+        searches = request.strategy.searches(spaces, machine.hardware, opened.__getitem__)
+        others = carry_over(store, spaces, machine.target, evaluators[0], progress)
         run_searches(searches, evaluators, progress)
         studies = [search.study for search in searches]
         other_builder = partial(site.builder, cache, machine.target.capability, None)
-        build_for_target(studies, machine.target, builder, other_builder, progress.note)
+        build_for_target(studies + others, machine.target, builder, other_builder, progress.note)
         histories = [study.history for study in studies]
         for line in messages.disturbances(histories):
             progress.note(line)
@@ -179,7 +174,7 @@ def run(request: Request, progress: Progress, preface: Preface = refuse_any) -> 
 
 def _database(
     url: str | None, environment: dict[str, str], progress: Progress, stack: ExitStack
-) -> Log | None:
+) -> "Database | None":
     if url is None:
         return None
     require_extra("psycopg", "postgres", "--storage")

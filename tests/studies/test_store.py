@@ -97,7 +97,7 @@ def _interrupt_at(moment):
     steps = itertools.count()
 
     def watch(frame, event, argument):
-        changing = frame.f_code.co_qualname.startswith(("Study.", "Journal._write"))
+        changing = frame.f_code.co_qualname.startswith(("Study.", "JournalFile.append_logs"))
         if changing and event != "c_call" and next(steps) == moment:
             raise KeyboardInterrupt
 

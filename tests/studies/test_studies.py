@@ -85,6 +85,13 @@ def test_a_resumed_study_takes_the_new_name_and_weight(tmp_path):
     assert replay(tmp_path).select(["name", "weight"]).to_pylist() == [{"name": "o", "weight": 32}]
 
 
+def test_a_bare_shape_keeps_the_stored_name_and_weight(tmp_path):
+    run_synthetic(tmp_path, [replace(GEMM, weight=32)], trials=2)
+    run_synthetic(tmp_path, [replace(GEMM, name=None)], trials=3)
+    labels = replay(tmp_path).select(["name", "weight"]).to_pylist()
+    assert labels == [{"name": "o_proj", "weight": 32}]
+
+
 def test_optuna_itself_opens_the_study(tmp_path):
     run_synthetic(tmp_path, [EXPERTS])
     storage = optuna.storages.JournalStorage(JournalFileBackend(str(tmp_path / "study.journal")))
@@ -94,10 +101,10 @@ def test_optuna_itself_opens_the_study(tmp_path):
     assert [trial.params["tile_n"] for trial in study.trials] == list(trials["tile_n"])
 
 
-def test_times_from_another_environment_are_never_mixed_in(tmp_path):
+def test_times_from_another_gpu_are_never_mixed_in(tmp_path):
     run_synthetic(tmp_path, [EXPERTS], trials=2)
-    with Store(tmp_path) as store, pytest.raises(TiletuneError, match="nvcc was 0 and is 1"):
-        store.require_environment(ENVIRONMENT | {"nvcc": "1"})
+    with Store(tmp_path) as store, pytest.raises(TiletuneError, match="GPU and is another"):
+        store.require_environment(ENVIRONMENT | {"device": "another"})
 
 
 def test_a_folder_serves_one_run_at_a_time(tmp_path):

@@ -59,6 +59,8 @@ def print_table(table: "pa.Table", as_json: bool) -> None:
         headings = ("problem", "kernel", ">us", ">TFLOP/s", ">cuBLAS us", ">speed-up", "")
         print_grid(headings, map(_winner, rows))
         print(f"{rows[0]['arch']} kernels, verified and timed on {rows[0]['device']}.")
+        if any(row.get("outdated") for row in rows):
+            print("Outdated rows are from before an upgrade; `tune run` there times them again.")
 
 
 def _cell(value: float | None, style: str = "") -> str:
@@ -77,7 +79,8 @@ def _kernel(row: Row) -> str:
 
 def _winner(row: Row) -> list[str]:
     times = [_cell(row[name], ",.1f") for name in ("time_us", "tflops", "baseline_us")]
-    remark = "cuBLAS is faster" if row["baseline_faster"] else ""
+    remarks = {"cuBLAS is faster": row["baseline_faster"], "outdated": row.get("outdated")}
+    remark = ", ".join(text for text, applies in remarks.items() if applies)
     return [_problem(row), _kernel(row), *times, _cell(row["speedup"], ".2f"), remark]
 
 

@@ -15,7 +15,5 @@ def report(
 ) -> None:
     """Write a run's results as one HTML file. It needs no GPU."""
     from tiletune.studies.report import write_report
-    from tiletune.studies.storage.recovery import catch_up
 
-    catch_up(folder)
     print(f"Wrote {write_report(folder, out)}", file=sys.stderr)

@@ -24,8 +24,7 @@ def show(folder: Folder, trials: Trials = False, json: o.Json = False) -> None:
     from tiletune.cli.printing import print_table
     from tiletune.formats.run_folder import find_table, read_table
 
-    catch_up(folder)
-    print_table(read_table(find_table(folder, trials)), json)
+    print_table(read_table(find_table(catch_up(folder), trials)), json)
 
 
 def export(
@@ -48,31 +47,29 @@ def export(
 ) -> None:
     """Hand a run's kernels to an engine, or write its table in another format."""
     from tiletune.formats.encoders import ENCODERS
-    from tiletune.formats.run_folder import find_table, read_table
-    from tiletune.system.atomic_files import replace_file
+    from tiletune.formats.ownership import export_parquet, write_output
+    from tiletune.formats.run_folder import EXPORT_FOLDER, find_table, read_table
 
     require_choice("format", format, ["bundle", *_FILE_NAMES, *ENCODERS])
     if trials and format not in ENCODERS:
         raise TiletuneError(f"--trials is for {', '.join(ENCODERS)}, not {format}; leave it out")
     if max_kernels and format in ENCODERS:
         raise TiletuneError(f"--max-kernels is for kernels, not a {format} table; leave it out")
-    catch_up(folder)
-    source = find_table(folder, trials)
+    source = find_table(catch_up(folder), trials)
+    home = folder if folder.is_dir() else folder.parent  # `source` may be in a temporary copy
     if format == "bundle":
-        _export_bundle(source, out or source.parent / "bundle", max_kernels)
+        _export_bundle(source, out or home / "bundle", max_kernels)
         return
-    if format in ENCODERS:
-        content = ENCODERS[format](read_table(source))
-    else:
-        content = _for_engine(source, format, max_kernels)
     if out is None and format != "parquet":
-        sys.stdout.buffer.write(content)
+        sys.stdout.buffer.write(_content(source, format, max_kernels))
         return
     if out is None or out.is_dir():
         name = _FILE_NAMES.get(format) or source.with_suffix(f".{format}").name
-        out = (out or source.parent / "export") / name
-    out.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(out, content)
+        out = (out or home / EXPORT_FOLDER) / name
+    if format == "parquet":
+        export_parquet(out, read_table(source))
+    else:
+        write_output(out, _content(source, format, max_kernels))
     _say(f"Wrote {out}")
 
 
@@ -82,15 +79,25 @@ def _export_bundle(source: Path, out: Path, max_kernels: int | None) -> None:
     _say(f"Wrote {out}: {write_bundle(_chosen(source, max_kernels), out, _say)}")
 
 
+def _content(source: Path, format: str, max_kernels: int | None) -> bytes:
+    from tiletune.formats.encoders import ENCODERS
+    from tiletune.formats.run_folder import read_table
+
+    if format in ENCODERS:
+        return ENCODERS[format](read_table(source))
+    return _for_engine(source, format, max_kernels)
+
+
 def _for_engine(source: Path, format: str, max_kernels: int | None) -> bytes:
     from tiletune.export.header import cutlass_header
     from tiletune.export.nanoflow import nanoflow_tags
+    from tiletune.formats.signatures import with_checksum
 
     write = cutlass_header if format == "header" else nanoflow_tags
     content, left_out = write(_chosen(source, max_kernels))
     for reason in left_out:
         _say(f"Left out {reason}")
-    return content
+    return with_checksum(content, "// {}") if format == "header" else content
 
 
 def _chosen(source: Path, max_kernels: int | None) -> "Tuned":
