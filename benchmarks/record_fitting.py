@@ -21,8 +21,9 @@ from tiletune.space.enumeration import Space
 from tiletune.space.families import legal_spaces
 from tiletune.space.ranking import rank
 from tiletune.studies.samplers.plain import ListSampler, shuffled_rows
+from tiletune.studies.search.plan import Search
 from tiletune.studies.search.progress import Progress
-from tiletune.studies.search.scheduler import Search, run_searches
+from tiletune.studies.search.scheduler import run_searches
 from tiletune.studies.storage.archive import write_recording
 from tiletune.studies.storage.store import Store
 
@@ -99,6 +100,7 @@ def main(family: str, file: str) -> None:
         searches = [
             Search(
                 store.study(problem, environment, machine.hardware.roofline_us(problem)),
+                (family,),
                 partial(ListSampler, [spaces[problem]], rows),
                 len(rows),
             )

@@ -1,14 +1,18 @@
-"""What our Optuna samplers share. They choose whole legal rows: none is illegal or a repeat."""
+"""The base of our Optuna samplers, which choose whole rows: configurations that are legal and new.
+
+A sampler that chose each axis by itself would spend half of its trials on illegal or repeated ones.
+"""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.samplers import BaseSampler
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
@@ -16,16 +20,16 @@ from tiletune.space.enumeration import Space
 
 @dataclass(frozen=True)
 class Allowance:
-    """What a batch may take.
+    """The limits on one round of trials.
 
     Attributes:
-        trials: Those that the problem has left.
-        built: The kernels that the run has asked the compiler for. They cost nothing more.
-        build_s: The cores' seconds for other kernels.
+        trials: The trials that the problem has left.
+        built: The kernels that the run has already sent to the compiler. They cost nothing more.
+        build_s: The core-seconds that other kernels may take to build.
     """
 
     trials: int
-    built: set[str]
+    built: AbstractSet[str]
     build_s: float
 
 
@@ -60,49 +64,43 @@ def trial_parameters(
 
 
 class RowSampler(BaseSampler):
-    """Plans batches of rows, whose kernels can all be built at once.
+    """Chooses a row at each `study.ask()`, and learns its score at each `study.tell()`.
+
+    Trials come in rounds, so that their kernels can be built together. When a round has no more
+    rows, the first suggestion of the next trial raises `optuna.TrialPruned`.
 
     Attributes:
-        scores_us: Of each row that was tried; None if it failed.
+        scores_us: The score of each row that was tried, or None if it failed.
     """
 
     def __init__(self, spaces: Sequence[Space], first: Iterable[Config] = ()) -> None:
+        """`first` are tried before the sampler's own choices, as far as they are in `spaces`."""
         self.spaces = {space.family.name: space for space in spaces}
         self.scores_us: dict[Config, float | None] = {}
+        self.parameters = {name: axis_parameters(space) for name, space in self.spaces.items()}
         self._first = [config for config in dict.fromkeys(first) if self.holds(config)]
-        self._chosen: Config | None = None
+        self._round: Iterator[Config] = iter(())
+        self._running: dict[int, Config | None] = {}  # by the trial's number
 
     def holds(self, config: Config) -> bool:
+        """Return whether a configuration is a row of one of the spaces."""
         return config.family in self.spaces and self.spaces[config.family].holds(config)
 
-    def plan(self, allowance: Allowance) -> list[Config]:
-        """The rows of the next trials; none when nothing is left that is worth one."""
-        batch = [config for config in self._first if config not in self.scores_us]
-        batch += [config for config in self._propose(allowance) if config not in batch]
-        return batch[: allowance.trials]
+    def start_round(self, allowance: Allowance) -> None:
+        """Set the limits for the trials that are asked for next."""
+        self._round = self._rows_of_round(allowance)
 
     def observe(self, config: Config, score_us: float | None) -> None:
-        """Learn a trial's score, or that it failed."""
+        """Learn a row's score, or that it failed."""
         self.scores_us[config] = score_us
 
-    def suggest(self, trial: optuna.Trial, config: Config) -> None:
-        """Record a planned row's searched axes as a trial's parameters."""
-        self._chosen, axes = config, self.spaces[config.family].axes
-        for name, value in config.values("axis", "launch").items():
-            choices: Any = axes[name]
-            if len(choices) == 1:
-                continue
-            if isinstance(value, bool):
-                trial.suggest_categorical(name, (False, True))
-            elif isinstance(value, int):  # unlike a list of choices, a range may change on resume
-                trial.suggest_int(name, min(choices), max(choices))
-            else:
-                trial.suggest_categorical(f"{name} of {'/'.join(map(str, choices))}", choices)
+    def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
+        self._running[trial.number] = next(self._round, None)
 
     def infer_relative_search_space(
         self, study: optuna.Study, trial: FrozenTrial
     ) -> dict[str, BaseDistribution]:
-        return {}  # families have different axes, so each is answered as it is asked for
+        return {}  # the parameters depend on the family, which is itself a parameter
 
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
@@ -116,8 +114,25 @@ class RowSampler(BaseSampler):
         param_name: str,
         param_distribution: BaseDistribution,
     ) -> Any:
-        return getattr(self._chosen, param_name.partition(" ")[0])
+        if (config := self._running[trial.number]) is None:
+            raise optuna.TrialPruned("the round has no more rows")
+        return getattr(config, param_name.partition(" ")[0])
+
+    def after_trial(
+        self,
+        study: optuna.Study,
+        trial: FrozenTrial,
+        state: TrialState,
+        values: Sequence[float] | None,
+    ) -> None:
+        if (config := self._running.pop(trial.number, None)) is not None:
+            self.observe(config, values[0] if values else None)
+
+    def _rows_of_round(self, allowance: Allowance) -> Iterator[Config]:
+        first = [config for config in self._first if config not in self.scores_us]
+        yield from first
+        yield from (config for config in self._propose(allowance) if config not in first)
 
     @abstractmethod
     def _propose(self, allowance: Allowance) -> list[Config]:
-        """Untried rows, the most promising first."""
+        """Return untried rows, the most promising first; none if no row is worth a trial."""

@@ -1,4 +1,4 @@
-"""Our own sampler: the cost model, corrected by what has been measured."""
+"""The default sampler: expected improvement on the cost model, corrected by what was measured."""
 
 import heapq
 import itertools
@@ -6,20 +6,22 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Set as AbstractSet
 
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
 from tiletune.space.ranking import Candidate, candidates, rank
 from tiletune.space.target import Hardware
 from tiletune.studies.samplers.base import Allowance, RowSampler
-from tiletune.studies.samplers.surrogate import Surrogate
-from tiletune.studies.samplers.transfer import Experience, Lesson
+from tiletune.studies.samplers.surrogate import NOISE, Surrogate
+from tiletune.studies.samplers.transfer import Observations, TransferPool
 
 # The share of the trials by the end of each round that may build. A round of nvcc takes half a
 # minute however few its kernels, so it gets a second only if the trials fill its files.
 CHEAP_ROUNDS, COSTLY_ROUNDS, LONG_COSTLY_ROUNDS = (0.2, 0.4, 0.6, 0.8), (0.6,), (0.3, 0.6)
 LONG_TRIALS = 400
-LATER_SHARE = 0.1  # of the trials, in each later batch of rows that need no build
+LATER_SHARE = 0.1  # of the trials, in each later round, whose rows need no build
+FEWEST_TIMED = 8  # working trials, before the expected gain is trusted to end a search
 POOL = 600  # the best-ranked kernels, among which the surrogate chooses
 BORROWED = 5  # of each similar problem's fastest rows, whatever the model thinks of them
 RELAUNCHED = 4  # the fastest kernels, whose other launches may be chosen
@@ -27,21 +29,26 @@ BUILD_PRICE = 0.003  # a kernel must promise this much more for each second of i
 
 
 class ModelSampler(RowSampler):
-    """Works in rounds. The early ones choose among all rows, and the later among built kernels."""
+    """Chooses among all rows in its early rounds, and among built kernels in the later ones.
+
+    With `stops_early`, it proposes nothing once a whole round is expected to gain less than the
+    noise of a timing.
+    """
 
     def __init__(
         self,
         spaces: Sequence[Space],
         hardware: Hardware,
-        experience: Experience,
+        transfer: TransferPool,
         trials: int,
         seed: int,
         first: Iterable[Config] = (),
+        stops_early: bool = False,
     ) -> None:
         super().__init__(spaces, first)
-        self._trials, self._seed = trials, seed
+        self._trials, self._seed, self._stops_early = trials, seed, stops_early
         self._families = {
-            name: _FamilySearch(space, hardware, experience, trials)
+            name: _FamilySearch(space, hardware, transfer, trials)
             for name, space in self.spaces.items()
         }
         shares: tuple[float, ...] = CHEAP_ROUNDS
@@ -55,6 +62,15 @@ class ModelSampler(RowSampler):
             self._families[config.family].observe(config, score_us)
 
     def _propose(self, allowance: Allowance) -> list[Config]:
+        choices = self._next_round(allowance)
+        timed = sum(score_us is not None for score_us in self.scores_us.values())
+        # Rounds are taken or left whole. Dropping only their least promising rows lost more on
+        # the recordings than it saved, since those are where the cost model is most often wrong.
+        if self._stops_early and timed >= FEWEST_TIMED and sum(g for g, _ in choices) < NOISE:
+            return []
+        return [config for _, config in choices]
+
+    def _next_round(self, allowance: Allowance) -> list[tuple[float, Config]]:
         done = len(self.scores_us)
         end = next((end for end in self._round_ends if end > done), None)
         if end is not None and (batch := self._choose(end - done, allowance, may_build=True)):
@@ -64,11 +80,16 @@ class ModelSampler(RowSampler):
             count, allowance, may_build=True
         )
 
-    def _choose(self, count: int, allowance: Allowance, may_build: bool) -> list[Config]:
-        """The models of two families need not agree, so an untried family gets a share."""
+    def _choose(
+        self, count: int, allowance: Allowance, may_build: bool
+    ) -> list[tuple[float, Config]]:
+        """Return up to `count` rows, each with its expected gain.
+
+        The cost models of two families need not agree, so an untried family gets a share.
+        """
         rng = random.Random(f"{self._seed}/{len(self.scores_us)}")
         streams = [
-            family.hopeful(self.scores_us, allowance.built, may_build, count, rng)
+            family.promising(self.scores_us, allowance.built, may_build, count, rng)
             for family in self._families.values()
         ]
         cheapness = [family.space.family.build_s**-0.5 for family in self._families.values()]
@@ -80,14 +101,14 @@ class ModelSampler(RowSampler):
             if not family.tried_kernels
         ]
         offered.append(heapq.merge(*streams, key=lambda pair: -pair[0]))
-        batch: list[Config] = []
+        batch: list[tuple[float, Config]] = []
         left_s = allowance.build_s
-        for _, candidate in itertools.chain.from_iterable(offered):
+        for gain, candidate in itertools.chain.from_iterable(offered):
             config = candidate.config
             cost_s = self.spaces[config.family].family.build_s
             cost_s *= config.kernel_name not in allowance.built
             if cost_s <= left_s or not (batch or any(self.scores_us.values())):
-                batch.append(config)
+                batch.append((gain, config))
                 left_s = max(0, left_s - cost_s)
             if len(batch) == count:
                 break
@@ -98,13 +119,13 @@ class _FamilySearch:
     """One space's candidates, and what has been learned of them."""
 
     def __init__(
-        self, space: Space, hardware: Hardware, experience: Experience, trials: int
+        self, space: Space, hardware: Hardware, transfer: TransferPool, trials: int
     ) -> None:
-        self.space, self._hardware, self._experience = space, hardware, experience
+        self.space, self._hardware, self._transfer = space, hardware, transfer
         self.tried_kernels: dict[str, set[Hashable]] = defaultdict(set)  # their launches' effects
         self._pool = rank([space], hardware, max(POOL, trials))
         self._surrogate = Surrogate(space)
-        self._lesson = experience.begin(space)
+        self._own = transfer.begin(space)
         self._offered: dict[Config, Candidate] = {}
         self._estimates: dict[Config, Candidate] = {}  # of legal rows from outside the pool
         self._unlearned: list[tuple[Config, float]] = []  # an earlier run's, to estimate together
@@ -113,25 +134,25 @@ class _FamilySearch:
     def observe(self, config: Config, score_us: float | None) -> None:
         self.tried_kernels[config.kernel_name].add(self._effect(config))
         if score_us is not None and config in self._offered:
-            self._lesson.trials.append((self._offered[config], score_us))
+            self._own.trials.append((self._offered[config], score_us))
         elif score_us is not None:
             self._unlearned.append((config, score_us))
 
-    def hopeful(
+    def promising(
         self,
         tried: dict[Config, float | None],
-        built: set[str],
+        built: AbstractSet[str],
         may_build: bool,
         count: int,
         rng: random.Random,
     ) -> Iterator[tuple[float, Candidate]]:
-        """Untried rows for a batch of `count`, the most promising first."""
+        """Yield untried rows for a round of `count`, each with its gain, the largest first."""
         configs = [config for config, _ in self._unlearned]
         estimated = candidates(self.space, configs, self._hardware)
-        self._lesson.trials += zip(estimated, (us for _, us in self._unlearned), strict=True)
+        self._own.trials += zip(estimated, (us for _, us in self._unlearned), strict=True)
         self._unlearned.clear()
 
-        near = self._experience.near(self.space, self._lesson)
+        near = self._transfer.near(self.space, self._own)
         kernels = {c.config.kernel_name: c for c in (*self._pool, *reversed(self._borrow(near)))}
         options = [
             candidate
@@ -143,28 +164,28 @@ class _FamilySearch:
         best_us = min(filter(None, tried.values()), default=None)
         price = BUILD_PRICE * self.space.family.build_s
         prices = [price * (c.config.kernel_name not in built) for c in options]
-        lessons = [self._lesson, *near]
-        for choice in self._surrogate.choose(lessons, options, prices, best_us, count, rng):
+        observed = [self._own, *near]
+        for choice in self._surrogate.choose(observed, options, prices, best_us, count, rng):
             self._offered[choice[1].config] = choice[1]
             yield choice
 
-    def _borrow(self, near: Sequence[Lesson]) -> list[Candidate]:
-        """Other problems' fastest rows, as far as they are legal here."""
-        fastest = [c.config for lesson in near for c, _ in lesson.digest()[:BORROWED]]
+    def _borrow(self, near: Sequence[Observations]) -> list[Candidate]:
+        """Return other problems' fastest rows, as far as they are legal here."""
+        fastest = [c.config for observations in near for c, _ in observations.digest()[:BORROWED]]
         return self._estimated(
             [row for row in fastest if row in self._estimates or self.space.holds(row)]
         )
 
     def _other_launches(self) -> list[Candidate]:
-        """Of the fastest kernels that still have some."""
-        ordered = sorted(self._lesson.trials, key=lambda trial: trial[1])
+        """Return the untried launches of the fastest kernels that have some."""
+        ordered = sorted(self._own.trials, key=lambda trial: trial[1])
         kernels = {candidate.config.kernel_name: candidate.config for candidate, _ in ordered}
         left = filter(None, map(self._untried_launches, kernels.values()))
         rows = [row for some in itertools.islice(left, RELAUNCHED) for row in some]
         return self._estimated(rows)
 
     def _untried_launches(self, kernel: Config) -> list[Config]:
-        """The plainest for each effect."""
+        """Return the plainest launch for each effect that was not tried."""
         name = kernel.kernel_name
         if name not in self._launches:
             rows = self.space.launches(kernel) if self.space.holds(kernel) else []
@@ -173,7 +194,7 @@ class _FamilySearch:
         return [row for effect, row in self._launches[name].items() if effect not in tried]
 
     def _estimated(self, rows: Sequence[Config]) -> list[Candidate]:
-        """The model is asked once for all that are new."""
+        """Return the rows with their estimates. The cost model is called once, for the new ones."""
         new = [row for row in rows if row not in self._estimates]
         self._estimates.update(zip(new, candidates(self.space, new, self._hardware), strict=True))
         return [self._estimates[row] for row in rows]

@@ -39,7 +39,7 @@ def every_row(spaces: Sequence[Space]) -> Iterator[Config]:
 
 
 def shuffled_rows(spaces: Sequence[Space], seed: int) -> Iterator[Config]:
-    """Every row once, uniformly. Problems with the same kernels get the same order, and builds."""
+    """Yield every row once, at random. Equal spaces get the same order, and so share builds."""
     rng = random.Random(seed)
     slots = [space.launch_count for space in spaces]
     ends = list(itertools.accumulate(len(s.kernels) * s.launch_count for s in spaces))

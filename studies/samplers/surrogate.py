@@ -1,4 +1,4 @@
-"""Learning where the cost model is wrong, from a problem's trials and those of similar ones."""
+"""A Gaussian process that learns the cost model's error from the trials of similar problems."""
 
 import math
 import operator
@@ -15,7 +15,7 @@ from sklearn.gaussian_process.kernels import Kernel
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
 from tiletune.space.ranking import Candidate
-from tiletune.studies.samplers.transfer import Lesson
+from tiletune.studies.samplers.transfer import Observations
 
 Floats = NDArray[np.float64]
 
@@ -23,15 +23,16 @@ SHORTLIST = 160  # the most candidates whose covariances are worked out
 IGNORED, EXACT = math.inf, 0.1  # length scales
 
 
-# Of the logarithm of a score over its estimate: the share of the model's error that each part
-# has, and the distance over which it is shared. A few dozen trials could not fit these.
+# The process models log(score / estimate) as a sum of RBF kernels. Each has a standard deviation,
+# as a share of the cost model's usual error, and a length scale. They are fixed, because a few
+# dozen trials could not fit them.
 NEAR, FAR = (0.6, 0.9), (0.65, 3.0)
 LAUNCH = (0.35, 1.5)  # what a launch does to any kernel
-NICHE = 0.4  # of all the kernels in one niche
-OFFSET = 3.0  # of a whole problem
+SIMILAR = 0.4  # shared by the kernels that the family calls similar
+OFFSET = 3.0  # shared by all the trials of a problem
 LAUNCH_WEIGHT = 0.2  # a launch axis moves the time less than a compiled one
-OTHERNESS = 0.4  # the least distance between two problems
-NOISE = 0.004
+LEAST_DISTANCE = 0.4  # between two problems
+NOISE = 0.004  # the relative standard deviation of a screening
 DOUBT = 0.2  # a far slower trial says that its region is bad, and little more
 JITTER = 0.002  # the seed's part: it orders rows that the models cannot tell apart
 MOST_TRIALS = 256  # the process's work grows with the cube of their number
@@ -42,7 +43,7 @@ class Surrogate:
 
     def __init__(self, space: Space) -> None:
         self._family = space.family
-        self._niches: dict[Hashable, int] = {}
+        self._similar: dict[Hashable, int] = {}
         searched = {name: values for name, values in space.axes.items() if len(values) > 1}
         named = {name for name, values in searched.items() if isinstance(values[0], str)}
         self._numbers = [name for name in searched if name not in named]
@@ -54,20 +55,21 @@ class Surrogate:
 
     def choose(
         self,
-        lessons: Sequence[Lesson],
+        observed: Sequence[Observations],
         options: Sequence[Candidate],
         prices: Sequence[float],
         best_us: float | None,
         count: int,
         rng: random.Random,
     ) -> Iterator[tuple[float, Candidate]]:
-        """Options in order, each with the gain over `best_us` to expect, if it pays its price.
+        """Yield options, the best first, each with its expected relative gain over `best_us`.
 
-        The first lesson is the problem's own. Each choice is taken as tried, which leaves less
-        to hope for in its like, so that a batch of `count` is not one bet.
+        The first of `observed` is the problem's own. `prices` are relative slowdowns that stand
+        for the options' builds. Each choice counts as tried when the next is made, which lowers the
+        gain of those like it, so that a round of `count` trials is varied.
         """
-        own = lessons[0]
-        process, level = self._fit(lessons)
+        own = observed[0]
+        process, level = self._fit(observed)
         asked = self._features(options, own, 0)
         base = np.log([option.predicted_us for option in options]) + level + np.log1p(prices)
         base += JITTER * np.random.default_rng(rng.getrandbits(32)).random(len(base))
@@ -88,15 +90,15 @@ class Surrogate:
             covariance = covariance - np.outer(shared, shared) / (shared[chosen] + NOISE**2)
             best, left[chosen] = min(best, mean[chosen]), False
 
-    def _fit(self, lessons: Sequence[Lesson]) -> tuple[GaussianProcessRegressor, float]:
-        """The process, and the usual error that it leaves out."""
+    def _fit(self, observed: Sequence[Observations]) -> tuple[GaussianProcessRegressor, float]:
+        """Return the fitted process, and the median error, which it leaves out."""
         rows, errors, noises, levels = [], [], [], []
-        for number, lesson in enumerate(lessons):
-            if trials := (lesson.digest() if number else _fastest(lesson)):
+        for number, observations in enumerate(observed):
+            if trials := (observations.digest() if number else _fastest(observations)):
                 tried = [candidate for candidate, _ in trials]
                 scores = np.log([score_us for _, score_us in trials])
                 error = scores - np.log([candidate.predicted_us for candidate in tried])
-                rows.append(self._features(tried, lesson, number))
+                rows.append(self._features(tried, observations, number))
                 levels.append(float(np.median(error)))
                 errors.append(error - levels[-1])
                 behind = scores - scores.min()
@@ -109,47 +111,53 @@ class Surrogate:
         with config_context(assume_finite=True, skip_parameter_validation=True):
             return process.fit(np.concatenate(rows), np.concatenate(errors)), levels[0]
 
-    def _features(self, candidates: Sequence[Candidate], lesson: Lesson, number: int) -> Floats:
+    def _features(
+        self, candidates: Sequence[Candidate], observations: Observations, number: int
+    ) -> Floats:
         if new := [candidate for candidate in candidates if candidate not in self._described]:
             self._described.update(zip(new, self._describe([c.config for c in new]), strict=True))
         features = np.empty((len(candidates), len(self._is_launch) + 7))
         features[:, :-6] = [self._described[candidate] for candidate in candidates]
-        features[:, -6:] = (*lesson.place, number > 0, number)
+        features[:, -6:] = (*observations.place, number > 0, number)
         return features
 
     def _describe(self, configs: Sequence[Config]) -> Floats:
-        """A doubling of a number, a flipped flag and another name are each about one unit."""
+        """Return coordinates in which a doubled number, or any other change, is about one unit."""
         numbers = [[*map(operator.attrgetter(name), configs)] for name in self._numbers]
         columns = list(np.log2(1 + np.nan_to_num(np.array(numbers, float))))
         columns += [np.array([getattr(c, n) == value for c in configs]) for n, value in self._names]
-        niches = map(self._family.niche, configs)
-        columns.append(np.array([self._niches.setdefault(n, len(self._niches)) for n in niches]))
+        keys = map(self._family.niche, configs)
+        columns.append(np.array([self._similar.setdefault(n, len(self._similar)) for n in keys]))
         return np.column_stack(columns).astype(float)
 
     def _covariance(self) -> Kernel:
-        """Its columns are the axes, the niche, and the problem's position, otherness and number."""
+        """Return the kernel over the columns of `_features`.
+
+        Those are the axes, the group of similar kernels, the problem's coordinates, whether it is
+        another problem, and its number.
+        """
         error, unused = self._family.model_error, [IGNORED] * len(self._is_launch)
-        problem = [1.0] * 4 + [1 / OTHERNESS, IGNORED]
+        problem = [1.0] * 4 + [1 / LEAST_DISTANCE, IGNORED]
         weights = [LAUNCH_WEIGHT if launch else 1 for launch in self._is_launch]
         launches = [LAUNCH[1] if launch else IGNORED for launch in self._is_launch]
         parts = (
             (NEAR[0], [*(NEAR[1] / weight for weight in weights), IGNORED, *problem]),
             (FAR[0], [*(FAR[1] / weight for weight in weights), IGNORED, *problem]),
             (LAUNCH[0], [*launches, IGNORED, *problem]),
-            (NICHE, [*unused, EXACT, *problem]),
+            (SIMILAR, [*unused, EXACT, *problem]),
             (OFFSET, [*unused, *[IGNORED] * 6, EXACT]),
         )
-        return _Bells(tuple(((share * error) ** 2, 1 / np.array(spans)) for share, spans in parts))
+        return _RbfSum(tuple(((share * error) ** 2, 1 / np.array(spans)) for share, spans in parts))
 
 
 class _Process(GaussianProcessRegressor):  # type: ignore[misc]
-    """Its covariance is fixed, so the likelihood, which is half of a fit, has no use."""
+    """Skips the likelihood, which takes half of a fit's time and has no use with fixed kernels."""
 
     def log_marginal_likelihood(self, *theta: Floats, **options: bool) -> float:
         return math.nan
 
 
-class _Bells(Kernel):  # type: ignore[misc]
+class _RbfSum(Kernel):  # type: ignore[misc]
     """A sum of RBF kernels. scikit-learn's own sum spends most of a fit on inspecting its parts."""
 
     hyperparameters = ()
@@ -176,7 +184,7 @@ class _Bells(Kernel):  # type: ignore[misc]
 
 
 def _extended(points: Floats, scales: Floats, square_at: int) -> Floats:
-    """Scaled, and with two more columns: a one, and minus half of the squared length."""
+    """Scale the points, and add two columns: a one, and minus half of the squared length."""
     used = np.flatnonzero(scales)
     extended = np.ones((len(points), len(used) + 2))
     extended[:, :-2] = scaled = points[:, used] * scales[used]
@@ -189,5 +197,5 @@ def _expected_gain(lead: Floats, deviation: Floats) -> Floats:
     return np.asarray(lead * ndtr(z) + deviation * np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
 
 
-def _fastest(lesson: Lesson) -> list[tuple[Candidate, float]]:
-    return sorted(lesson.trials, key=lambda trial: trial[1])[:MOST_TRIALS]
+def _fastest(observations: Observations) -> list[tuple[Candidate, float]]:
+    return sorted(observations.trials, key=lambda trial: trial[1])[:MOST_TRIALS]

@@ -1,4 +1,4 @@
-"""What the searches of a run, and earlier studies, have found out about the cost models."""
+"""Shares trials among similar problems, so that each search starts from what others measured."""
 
 import math
 import threading
@@ -21,7 +21,7 @@ FARTHEST = 2.5  # beyond this distance, another problem says next to nothing
 
 
 @dataclass
-class Lesson:
+class Observations:
     """One family's working trials on one problem: each candidate and its score."""
 
     problem: Problem
@@ -29,7 +29,7 @@ class Lesson:
 
     @cached_property
     def place(self) -> tuple[float, ...]:
-        """Problems one unit apart share about half of the model's errors."""
+        """The problem's coordinates. Two that are one apart share half of the model's errors."""
         problem = self.problem
         groups = (problem.groups or 1) * problem.batch
         rows = max(8, problem.m / (problem.groups or 1))  # fewer fill no instruction
@@ -37,58 +37,58 @@ class Lesson:
         return tuple(math.log2(extent) / span for extent, span in spans)
 
     def digest(self) -> list[tuple[Candidate, float]]:
-        """At most `KEPT` trials, the fastest first."""
+        """Return at most `KEPT` trials, the fastest first."""
         ordered = sorted(self.trials, key=lambda trial: trial[1])
         rest = ordered[KEPT // 2 :]
         return ordered[: KEPT // 2] + rest[:: math.ceil(len(rest) / (KEPT // 2)) or 1]
 
 
-class Experience:
-    """Shared by the searches of a run, on however many threads."""
+class TransferPool:
+    """The observations of a run's searches, and of earlier studies. It is thread-safe."""
 
     def __init__(self) -> None:
-        self._lessons: dict[Hashable, list[Lesson]] = defaultdict(list)
+        self._observed: dict[Hashable, list[Observations]] = defaultdict(list)
         self._lock = threading.Lock()
 
-    def begin(self, space: Space) -> Lesson:
-        """An empty lesson, which its search fills and the others can see."""
-        return self._add(space.family.name, Lesson(space.problem))
+    def begin(self, space: Space) -> Observations:
+        """Return empty observations, which one search fills and all can read."""
+        return self._add(space.family.name, Observations(space.problem))
 
     def remember(self, histories: Iterable[History]) -> None:
-        """Take in an earlier study. Its times steer the search, and never enter a table."""
+        """Add the trials of earlier studies. They steer the search, and never enter a table."""
         for history in histories:
             problem, trials = history.problem.row_major, defaultdict(list)
             for trial in history.ranked:
                 if (config := trial.kernel.known_config) is not None:
                     trials[config.family].append((config, trial.result.score_us))
             for name, timed in trials.items():
-                self._add(name, _lesson(problem, name, timed, history.hardware))
+                self._add(name, _observations(problem, name, timed, history.hardware))
 
-    def near(self, space: Space, own: Lesson) -> list[Lesson]:
-        """The lessons of the most similar problems, the nearest first."""
+    def near(self, space: Space, own: Observations) -> list[Observations]:
+        """Return the observations of the most similar problems, the nearest first."""
         with self._lock:
-            lessons = list(self._lessons[_kind(space.family.name, space.problem)])
+            observed = list(self._observed[_kind(space.family.name, space.problem)])
         others = [
-            (math.dist(own.place, lesson.place), index)
-            for index, lesson in enumerate(lessons)
-            if lesson is not own and lesson.trials
+            (math.dist(own.place, observations.place), index)
+            for index, observations in enumerate(observed)
+            if observations is not own and observations.trials
         ]
-        return [lessons[i] for distance, i in sorted(others)[:NEIGHBOURS] if distance < FARTHEST]
+        return [observed[i] for distance, i in sorted(others)[:NEIGHBOURS] if distance < FARTHEST]
 
-    def _add(self, family: str, lesson: Lesson) -> Lesson:
+    def _add(self, family: str, observations: Observations) -> Observations:
         with self._lock:
-            self._lessons[_kind(family, lesson.problem)].append(lesson)
-        return lesson
+            self._observed[_kind(family, observations.problem)].append(observations)
+        return observations
 
 
 def _kind(family: str, problem: Problem) -> Hashable:
     return family, problem.kind, problem.dtype
 
 
-def _lesson(
+def _observations(
     problem: Problem, family: str, timed: Sequence[tuple[Config, float]], hardware: Hardware
-) -> Lesson:
+) -> Observations:
     estimates = predict(find_family(family), [config for config, _ in timed], problem, hardware)
     pairs = zip(timed, estimates, strict=True)
-    whole = Lesson(problem, [(Candidate(config, us), score) for (config, score), us in pairs])
-    return Lesson(problem, whole.digest())
+    whole = Observations(problem, [(Candidate(config, us), score) for (config, score), us in pairs])
+    return Observations(problem, whole.digest())

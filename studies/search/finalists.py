@@ -1,16 +1,16 @@
-"""Choosing a problem's winner. Screening is too short and too noisy to do that."""
+"""Chooses the trials for a problem's final, since screening is too noisy to pick a winner."""
 
 from tiletune.space.families import find_family
 from tiletune.space.workload import traffic_bytes
 from tiletune.studies.records import History, TrialRecord
 
-FINALISTS, HOT_FINALISTS = 6, 12  # half are the fastest, and half from other niches
+FINALISTS, HOT_FINALISTS = 6, 12  # half are the fastest, and half are unlike those
 HOT_INTENSITY = 100  # FLOPs a byte, from which on a final runs at the power cap
-OUTPACED = 1.08  # times the second best score, since one may be a fluke; no final made up so much
+OUTPACED = 1.08  # times the second best score, as the best may be a fluke; no final gained more
 
 
 def finalists(history: History) -> list[TrialRecord]:
-    """The fastest kernels, and then the fastest of other niches, each with its best launch.
+    """Return the fastest kernels, then the fastest that are unlike them, each at its best launch.
 
     Screening is in short bursts. Under the sustained load of a final the power cap bites harder,
     and another shape of tile may win.
@@ -19,7 +19,7 @@ def finalists(history: History) -> list[TrialRecord]:
     count = HOT_FINALISTS if problem.flops > HOT_INTENSITY * traffic_bytes(problem) else FINALISTS
     best_launches = {trial.kernel.kernel: trial for trial in reversed(ranked)}
     chosen: list[TrialRecord] = []
-    niches = set()
+    groups = set()
     kernels = sorted(best_launches.values(), key=lambda trial: trial.result.score_us)
     second_us = max((trial.result.score_us for trial in kernels[:2]), default=0.0)
     for trial in kernels:
@@ -27,8 +27,8 @@ def finalists(history: History) -> list[TrialRecord]:
             break
         if (config := trial.kernel.known_config) is None:
             continue
-        niche = (config.family, find_family(config.family).niche(config))
-        if len(chosen) < count // 2 or niche not in niches:
+        group = (config.family, find_family(config.family).niche(config))
+        if len(chosen) < count // 2 or group not in groups:
             chosen.append(trial)
-            niches.add(niche)
+            groups.add(group)
     return chosen[:count]

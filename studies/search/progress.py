@@ -1,4 +1,4 @@
-"""How far a run is. The search writes it; a display may read it from another thread."""
+"""Counts a run's progress. The search writes it, and a display reads it from another thread."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -11,10 +11,11 @@ from tiletune.space.problem import Problem
 
 @dataclass
 class Progress:
-    """Counts are of this run, and leave out what an earlier one finished.
+    """What this run has done so far, without what an earlier one finished.
 
     Attributes:
         note: Receives each sentence that the user should read.
+        trials: The most that there will be. It falls whenever a search stops early.
         trials_cost_s: What the trials took, apart from waiting for builds.
         sampler_s: What choosing them took.
     """
@@ -42,7 +43,7 @@ class Progress:
 
     @property
     def left_s(self) -> float | None:
-        """An estimate, once there is a pace to go by. Builds and trials overlap."""
+        """An estimate of the seconds left, once something has finished. Builds overlap trials."""
         builds = self.builds()
         if (builds.pending and not builds.built) or not (builds.built or self.trials_done):
             return None

@@ -1,4 +1,4 @@
-"""How a run searches: the budget, the sampler, and what it may learn from."""
+"""Turns a run's options, such as its budget and sampler, into a search for each problem."""
 
 import sys
 from collections import defaultdict
@@ -12,16 +12,14 @@ from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
 from tiletune.space.problem import Problem
 from tiletune.space.target import Hardware
-from tiletune.studies.records import History
 from tiletune.studies.samplers.base import RowSampler
 from tiletune.studies.samplers.model import ModelSampler
 from tiletune.studies.samplers.plain import ListSampler, TpeSampler, every_row, shuffled_rows
-from tiletune.studies.samplers.transfer import Experience
-from tiletune.studies.search.scheduler import Search
+from tiletune.studies.samplers.transfer import TransferPool
+from tiletune.studies.search.plan import Search, TrialLog
 from tiletune.studies.storage.archive import load_histories
-from tiletune.studies.storage.store import Study
 
-DEFAULT_TRIALS = 80
+DEFAULT_TRIALS = 80  # the most, without --trials
 SAMPLERS = ("model", "tpe", "random", "grid")
 
 # No kernel was seen to beat this share of an H100's nominal rates, after so long a start.
@@ -31,7 +29,7 @@ NEAR_FLOOR = 1.003
 
 @dataclass(frozen=True)
 class Strategy:
-    """Without `trials`, `grid` tries every row, and the others stop early near the floor."""
+    """How a run searches. Without `trials`, `grid` tries every row; the others may stop early."""
 
     trials: int | None = None
     sampler: str = "model"
@@ -50,38 +48,62 @@ class Strategy:
         self,
         spaces: Mapping[Problem, Sequence[Space]],
         hardware: Hardware,
-        open_study: Callable[[Problem], Study],
-        earlier: Sequence[History] = (),
+        open_study: Callable[[Problem], TrialLog],
+        next_spaces: Callable[[Problem, Sequence[Space]], Sequence[Space]] = lambda *failed: (),
     ) -> list[Search]:
-        """One for each problem, in order. An earlier winner for the same problem is tried first."""
-        experience, winners = Experience(), defaultdict(list)
-        for histories in (earlier, *map(load_histories, self.warm_start)):
-            experience.remember(histories)
+        """Return a search for each problem, in order.
+
+        The studies of `warm_start`, and a study's own trials from before an upgrade, steer the
+        searches. A winner of `warm_start` is the first trial of the same problem.
+
+        Args:
+            next_spaces: Returns the spaces to search if no kernel of the given ones works.
+        """
+        transfer, winners = TransferPool(), defaultdict(list)
+        studies = {problem: open_study(problem) for problem in spaces}
+        for study in studies.values():
+            transfer.remember(study.history.earlier)
+        for histories in map(load_histories, self.warm_start):
             for history in histories:
+                transfer.remember([history, *history.earlier])
                 if history.winner and (config := history.winner.kernel.known_config):
                     winners[history.problem].append(config)
-        searches = []
-        for problem, legal in spaces.items():
+
+        def search(problem: Problem, study: TrialLog, legal: Sequence[Space]) -> Search:
+            def fallback() -> Search | None:
+                following = next_spaces(problem, legal)
+                return search(problem, study, following) if following else None
+
             trials, enough_us = self.trials or sys.maxsize, 0.0
             if self.sampler == "grid":
                 trials = min(trials, sum(len(s.kernels) * s.launch_count for s in legal))
             elif self.trials is None:
                 floor_us = hardware.roofline_us(problem) / BEST_SHARE + LAUNCH_US
                 trials, enough_us = DEFAULT_TRIALS, NEAR_FLOOR * floor_us
-            start = partial(self._sampler, legal, hardware, experience, trials, winners[problem])
-            searches.append(Search(open_study(problem), start, trials, enough_us))
-        return searches
+            return Search(
+                study,
+                tuple(space.family.name for space in legal),
+                partial(self._sampler, legal, hardware, transfer, trials, winners[problem]),
+                trials,
+                enough_us,
+                stops_early=self.trials is None and self.sampler != "grid",
+                fallback=fallback,
+                is_fallback=legal is not spaces[problem],
+            )
+
+        return [search(problem, studies[problem], legal) for problem, legal in spaces.items()]
 
     def _sampler(
         self,
         spaces: Sequence[Space],
         hardware: Hardware,
-        experience: Experience,
+        transfer: TransferPool,
         trials: int,
         first: Sequence[Config],
     ) -> RowSampler:
         if self.sampler == "model":
-            return ModelSampler(spaces, hardware, experience, trials, self.seed, first)
+            stops_early = self.trials is None
+            return ModelSampler(spaces, hardware, transfer, trials, self.seed, first, stops_early)
         if self.sampler == "tpe":
             return TpeSampler(spaces, self.seed, first)
         rows = every_row(spaces) if self.sampler == "grid" else shuffled_rows(spaces, self.seed)

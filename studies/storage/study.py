@@ -79,14 +79,6 @@ class Study:
             self._trials.append(trial)
             self.history.screened.append(record)
 
-    def ask(self, sampler: Any) -> Any:
-        import optuna
-
-        return optuna.create_study(sampler=sampler).ask()
-
-    def tell(self, trial: Any, kernel: KernelRecord, result: Result) -> None:
-        self.add_trial(trial.params, trial.distributions, kernel, result)
-
     def add_final(self, final: Final) -> None:
         """Store a comparison of finalists, which chooses the winner."""
         with self._writer():

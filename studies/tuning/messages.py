@@ -1,4 +1,4 @@
-"""What a run tells its user about where it happened, and what disturbed it."""
+"""Writes the lines that tell a run's user where it happened, and what disturbed it."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,6 +10,7 @@ from tiletune.studies.records import History
 
 
 def setting(machine: Machine, cache: Cache) -> Iterator[str]:
+    """Yield the opening lines: the GPUs that are used and left out, and the cache's state."""
     arch, device = machine.target.arch, machine.device
     if device is None:
         yield (
@@ -38,6 +39,7 @@ def setting(machine: Machine, cache: Cache) -> Iterator[str]:
 
 
 def disturbances(histories: Sequence[History]) -> Iterator[str]:
+    """Yield a warning if another program used the GPU during any timing."""
     trials = sum(met_other_load(t.result) for history in histories for t in history.screened)
     winners = sum(met_other_load(won.result) for h in histories if (won := h.winner))
     if trials or winners:

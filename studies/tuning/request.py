@@ -1,6 +1,8 @@
-"""What a run is asked to do, and what there is to search for it."""
+"""Describes what a run is asked to do, and finds the spaces that it searches."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,7 +10,7 @@ from tiletune import limits
 from tiletune.errors import TiletuneError
 from tiletune.runner.machine import Machine
 from tiletune.space.enumeration import Space
-from tiletune.space.families import find_family, legal_spaces
+from tiletune.space.families import families_for, find_family, legal_spaces
 from tiletune.space.family import Axes
 from tiletune.space.problem import Problem
 from tiletune.space.user.overrides import UserSpace
@@ -43,7 +45,7 @@ class Request:
 def find_spaces(
     request: Request, machine: Machine
 ) -> tuple[dict[Problem, list[Space]], dict[Problem, TiletuneError]]:
-    """What there is to search for each problem, or why there is nothing."""
+    """Return the spaces to search for each problem, and the reason for each that has none."""
     spaces, refused = {}, {}
     for name in request.families:
         find_family(name)
@@ -56,3 +58,17 @@ def find_spaces(
         except TiletuneError as error:
             refused[problem] = error
     return spaces, refused
+
+
+def next_spaces(request: Request, problem: Problem, failed: Sequence[Space]) -> list[Space]:
+    """Return the space of the next family that can serve a problem, after one has failed.
+
+    There is none if the user named the families.
+    """
+    if request.families:
+        return []
+    names = families_for(request.narrowed, request.user)
+    for name in names[names.index(failed[0].family.name) + 1 :]:
+        with suppress(TiletuneError):  # it has no legal kernel
+            return legal_spaces(problem, failed[0].target, [name], request.narrowed, request.user)
+    return []

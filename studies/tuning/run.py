@@ -1,4 +1,4 @@
-"""A whole run: from problems to tables."""
+"""Runs a whole tuning job, from problems to tables."""
 
 import os
 import time
@@ -27,15 +27,13 @@ from tiletune.studies.storage.resume import open_studies
 from tiletune.studies.storage.store import Store
 from tiletune.studies.tuning import messages
 from tiletune.studies.tuning.carry_over import carry_over
-from tiletune.studies.tuning.request import Request, find_spaces
+from tiletune.studies.tuning.fill_gaps import fill_gaps
+from tiletune.studies.tuning.request import Request, find_spaces, next_spaces
 from tiletune.studies.tuning.target_builds import build_for_target
 from tiletune.studies.tuning.without_gpu import run_without_gpu
 
 if TYPE_CHECKING:
     from tiletune.studies.storage.postgres import Database
-
-Preface = Callable[[Mapping[Problem, TiletuneError]], Sequence[str]]
-"""Is told which problems cannot be tuned here. It raises, or gives the run's opening lines."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class TuneResult:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A `TuneResult` before pandas."""
+    """A `TuneResult` with Arrow tables, which keep whole numbers and nulls as they are."""
 
     best: pa.Table
     trials: pa.Table
@@ -89,7 +87,8 @@ def tune(
         out: The folder for the study and tables; by default `tune-out/<problem>-<arch>`.
         family: The kind of kernel; by default the first that can serve each problem.
         rules: Further rules, made with `rule` or `problem_rule`, that every kernel must pass.
-        trials: The configurations to time for each problem. Without it, the search decides.
+        trials: The configurations to time for each problem. Without it, a search stops when
+            further trials are expected to gain less than the noise of a timing.
         time_s: Seconds after which a problem that has a working kernel gets no more trials.
         sampler: `model` is ours; the others are `tpe`, `random` and `grid`.
         warm_start: The folder of an earlier run, whose times the search learns from.
@@ -125,48 +124,80 @@ def refuse_any(refused: Mapping[Problem, TiletuneError]) -> Sequence[str]:
     return ()
 
 
-def run(request: Request, progress: Progress, preface: Preface = refuse_any) -> Outcome:
-    """Check everything that can be refused, and only then touch the folder or the compiler."""
+def run(
+    request: Request,
+    progress: Progress,
+    preface: Callable[[Mapping[Problem, TiletuneError]], Sequence[str]] = refuse_any,
+) -> Outcome:
+    """Tune all the problems of a request, or raise the reason why one cannot be tuned."""
     with ExitStack() as stack:
-        site = Site(stack, progress.note)
+        tuning = Run(request, progress, stack)
+        return tuning.execute(preface(tuning.refused))
+
+
+class Run:
+    """A run that has found its machine and its spaces, and has not yet written or built anything.
+
+    Whatever it starts ends with `stack`.
+
+    Attributes:
+        refused: The problems that cannot be tuned here, with the reasons. `execute` skips them.
+    """
+
+    def __init__(self, request: Request, progress: Progress, stack: ExitStack) -> None:
+        self._request, self._progress, self._stack = request, progress, stack
+        self._site = Site(stack, progress.note)
         if request.scheduler is not None:
-            site = ClusterSite(stack, progress.note, request.scheduler)
-        machine = site.machine(request.arch, request.require_gpu, request.device)
-        spaces, refused = find_spaces(request, machine)
-        lines = preface(refused)
-        cache = Cache()
+            self._site = ClusterSite(stack, progress.note, request.scheduler)
+        self._machine = self._site.machine(request.arch, request.require_gpu, request.device)
+        self._spaces, self.refused = find_spaces(request, self._machine)
+
+    def require_all(self) -> None:
+        """Raise the reason of the first problem that cannot be tuned, if there is one."""
+        for error in self.refused.values():
+            raise error
+
+    def execute(self, remarks: Sequence[str] = ()) -> Outcome:
+        """Tune, and write the tables. `remarks` are shown after the line that names the GPU."""
+        request, progress, site = self._request, self._progress, self._site
+        machine, spaces, cache = self._machine, self._spaces, Cache()
+        target, hardware = machine.target, machine.hardware
         builder = site.builder(cache, *machine.builds_for)
         environment = machine.environment(builder.toolchain)
-        database = _database(request.storage, environment, progress, stack)
+        database = _database(request.storage, environment, progress, self._stack)
         kinds = "-".join(sorted({problem.kind for problem in spaces}))
-        out = request.out or Path("tune-out", f"{kinds}-{machine.target.arch}")
-        for line in (*messages.setting(machine, cache), *lines):
+        out = request.out or Path("tune-out", f"{kinds}-{target.arch}")
+        for line in (*messages.setting(machine, cache), *remarks):
             progress.note(line)
         if request.time_s is not None:
             progress.deadline = time.monotonic() + request.time_s
         progress.builds = builder.counts
 
         if machine.device is None:
-            capability = machine.target.capability
-            best = run_without_gpu(out, spaces, environment, machine.hardware, builder, capability)
+            best = run_without_gpu(out, spaces, environment, hardware, builder, target.capability)
             return Outcome(best, tables.trials_table([]), out, measured=False)
 
-        store = stack.enter_context(Store(out))
+        store = self._stack.enter_context(Store(out))
         store.require_environment(environment)
         if database is not None:
             store.mirror(database)
         kernel_hash = partial(builder.kernel_hash, capability=machine.device.capability)
-        opened = open_studies(
-            store, spaces, environment, machine.hardware, kernel_hash, progress.note
-        )
+        studies = open_studies(store, spaces, environment, hardware, kernel_hash, progress.note)
         evaluators = [LiveEvaluator(builder, worker) for worker in site.workers(machine, cache)]
-        searches = request.strategy.searches(spaces, machine.hardware, opened.__getitem__)
-        others = carry_over(store, spaces, machine.target, evaluators[0], progress)
+        searches = request.strategy.searches(
+            spaces, hardware, studies.__getitem__, partial(next_spaces, request)
+        )
+        others = carry_over(store, spaces, target, evaluators[0], progress)
         run_searches(searches, evaluators, progress)
-        studies = [search.study for search in searches]
-        other_builder = partial(site.builder, cache, machine.target.capability, None)
-        build_for_target(studies + others, machine.target, builder, other_builder, progress.note)
-        histories = [study.history for study in studies]
+
+        other_builder = partial(site.builder, cache, target.capability, None)
+        build_for_target(
+            [*studies.values(), *others], target, builder, other_builder, progress.note
+        )
+        worked_on = {study.history.problem: [] for study in others} | spaces
+        fill_gaps(store, worked_on, target, hardware, evaluators, progress)
+
+        histories = [study.history for study in studies.values()]
         for line in messages.disturbances(histories):
             progress.note(line)
         return Outcome(tables.best_table(histories), tables.trials_table(histories), out, True)

@@ -1,4 +1,4 @@
-"""Winners timed on a newer GPU are built once more, so that they run on the target."""
+"""Builds the winners for the deployment target, which may be older than the GPU that timed them."""
 
 from collections.abc import Callable, Sequence
 
@@ -17,7 +17,7 @@ def build_for_target(
     other_builder: Callable[[], Builds],
     note: Callable[[str], None],
 ) -> None:
-    """`other_builder` is called if the run's own nvcc does not know the target."""
+    """Store the hash of each winner's build. `other_builder` serves if nvcc lacks the target."""
     if target.capability not in builder.toolchain.nvcc.capabilities:
         try:
             builder = other_builder()

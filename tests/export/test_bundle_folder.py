@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tiletune import TiletuneError
-from tiletune.export.bundle_folder import DRAFT_FOLDER, write_bundle_files
+from tiletune.export.bundle_folder import write_bundle_files
 from tiletune.serving.bundle import check_bundle, is_bundle
 
 USERS = {"example": b"built", "lib/mine.so": b"mine", "kernels/sm90/notes.txt": b"", ".git/x": b"x"}
@@ -96,7 +96,7 @@ def test_an_export_that_dies_at_any_step_leaves_no_half_bundle(tmp_path, monkeyp
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     assert next(numbers) > 2 * len(bundle_files(2))
     for killed in tmp_path.glob("killed*"):
-        left = {k: v for k, v in contents(killed).items() if not k.startswith(DRAFT_FOLDER)}
+        left = {k: v for k, v in contents(killed).items() if not k.startswith(".tiletune-draft")}
         if left != before:
             assert is_bundle(killed)
             assert "dispatch.txt" not in left

@@ -12,18 +12,15 @@ import pytest
 from made_up_runs import FEW_CUTLASS, FEW_WGMMA, compile_engine, made_up_run
 
 from tiletune import Problem, TiletuneError
-from tiletune.codegen.artifact import Artifact
 from tiletune.export.budget import describe_loss, within_budget
-from tiletune.export.gaps import find_gaps, time_gaps
 from tiletune.export.header import cutlass_header
 from tiletune.export.nanoflow import SPACE_FILE, nanoflow_tags
-from tiletune.export.routes import plan_products, resized
+from tiletune.export.routes import plan_products
 from tiletune.export.winners import read_tuned
-from tiletune.runner.result import Result, Status
-from tiletune.space.families import find_family, legal_spaces
+from tiletune.space.families import legal_spaces
 from tiletune.space.target import TARGETS
 from tiletune.space.user.space_file import read_space
-from tiletune.studies.storage.resume import describe_spaces
+from tiletune.studies.search.sizes import resized
 
 LAYERS = [Problem.gemm(m, n, 1024) for n in (1024, 6144) for m in (16, 128, 2048)]
 PLAIN = FEW_CUTLASS | {"exchange": (False,), "stream_k": (False,), "warp_k": (32,)}
@@ -80,46 +77,6 @@ def test_a_kernel_that_failed_anywhere_serves_only_where_it_won(layers, tmp_path
     }
     assert 16 in served
     assert served <= {*range(9, 17), 128}
-
-
-class ModelEvaluator:
-    """Its times are the cost model's, and the kernels in `wrong` fail."""
-
-    def __init__(self, wrong=()):
-        self.wrong = wrong
-
-    def prepare(self, configs):
-        pass
-
-    def evaluate(self, problem, config, standing):
-        built = Artifact(config.kernel_name, "0" * 32, "nowhere.so", 128, 0, 1.0)
-        if config.kernel_name in self.wrong:
-            return built, Result(Status.WRONG_RESULT, "made to fail")
-        return built, Result(Status.OK, samples_us=(model_us(config, problem),))
-
-
-def model_us(config, problem):
-    return find_family(config.family).predict_us(config, problem, TARGETS["sm90"].typical)
-
-
-def test_gaps_get_kernels_of_their_own_if_those_work(tmp_path):
-    problems = [Problem.gemm(m, 4096, 4096) for m in (512, 640)]
-    tuned = tuned_run(tmp_path, problems, "sm90", FEW_WGMMA)
-    whole, narrowed = (
-        {problems[1]: describe_spaces(legal_spaces(problems[1], tuned.target, narrowed=axes))}
-        for axes in (None, FEW_WGMMA)
-    )
-    assert not list(find_gaps(tuned, tuned.by_product, narrowed))
-    gap, *_ = gaps = list(find_gaps(tuned, tuned.by_product, whole))
-
-    def served(evaluator):
-        (product,) = plan_products(time_gaps(tuned, gaps, evaluator))
-        return config_at(product, gap.problem.m)
-
-    new = {c.kernel_name for each in gaps for c in each.configs} - {t.kernel for t in tuned.timings}
-    better, kept = served(ModelEvaluator()), served(ModelEvaluator(wrong=new))
-    assert (better.kernel_name in new, kept.kernel_name in new) == (True, False)
-    assert model_us(better, gap.problem) < 0.97 * model_us(kept, gap.problem)
 
 
 def test_a_budget_keeps_the_kernels_that_lose_least(layers):

@@ -20,7 +20,8 @@ from tiletune.space.target import TARGETS
 from tiletune.studies.samplers.base import Allowance
 from tiletune.studies.samplers.model import ModelSampler
 from tiletune.studies.samplers.plain import every_row, shuffled_rows
-from tiletune.studies.samplers.transfer import Experience
+from tiletune.studies.samplers.rounds import RoundStudy
+from tiletune.studies.samplers.transfer import TransferPool
 from tiletune.studies.search.progress import Progress
 from tiletune.studies.search.strategy import DEFAULT_TRIALS, SAMPLERS, Strategy
 
@@ -34,6 +35,10 @@ TINY |= {"warp_k": (32,), "instruction_k": (16,)}
 
 def table(folder, name):
     return pd.read_parquet(folder / f"{name}.parquet")
+
+
+def next_round(sampler, allowance):
+    return [proposal.config for proposal in RoundStudy(sampler).ask_round(allowance)]
 
 
 class Exact(SyntheticEvaluator):
@@ -132,27 +137,27 @@ def test_an_earlier_study_steers_the_first_round_and_lends_no_time(tmp_path):
 
 
 def test_a_problem_learns_from_the_others_of_its_run():
-    experience, samplers = Experience(), []
+    transfer, samplers = TransferPool(), []
     for m in (48, 40):
         spaces = legal_spaces(Problem.gemm(m, 4096, 4096), TARGETS["sm90"])
-        samplers.append(ModelSampler(spaces, H100, experience, 40, seed=0))
+        samplers.append(ModelSampler(spaces, H100, transfer, 40, seed=0))
     allowance = Allowance(40, set(), float("inf"))
-    before = samplers[1].plan(allowance)
+    before = next_round(samplers[1], allowance)
     for _ in range(4):
-        for config in samplers[0].plan(allowance):
+        for config in next_round(samplers[0], allowance):
             samplers[0].observe(config, Surprising.true_us(config))
-    after = samplers[1].plan(allowance)
+    after = next_round(samplers[1], allowance)
     assert favoured_share(enumerate(before)) < 0.6 < favoured_share(enumerate(after))
 
 
 def test_a_problem_that_stops_after_one_round_still_teaches():
-    experience, (space,) = Experience(), legal_spaces(GEMM, TARGETS["sm90"])
-    sampler = ModelSampler([space], H100, experience, DEFAULT_TRIALS, seed=0)
-    batch = sampler.plan(Allowance(DEFAULT_TRIALS, set(), 1e9))
+    transfer, (space,) = TransferPool(), legal_spaces(GEMM, TARGETS["sm90"])
+    sampler = ModelSampler([space], H100, transfer, DEFAULT_TRIALS, seed=0)
+    batch = next_round(sampler, Allowance(DEFAULT_TRIALS, set(), 1e9))
     for config in batch:
         sampler.observe(config, 10.0)
-    (lesson,) = experience.near(space, experience.begin(space))
-    assert [candidate.config for candidate, _ in lesson.trials] == batch
+    (observed,) = transfer.near(space, transfer.begin(space))
+    assert [candidate.config for candidate, _ in observed.trials] == batch
 
 
 def test_launches_that_do_the_same_get_one_trial(tmp_path):
@@ -183,13 +188,15 @@ def test_evicting_what_is_read_once_is_new_only_among_mixed_experts(rows, same_a
 
 def test_builds_are_weighed_and_kept_within_the_time():
     spaces = legal_spaces(GEMM, TARGETS["sm90"], ("wgmma", "cutlass2x"))
-    sampler = ModelSampler(spaces, H100, Experience(), 80, seed=0)
-    families = Counter(c.family for c in sampler.plan(Allowance(80, set(), float("inf"))))
+    sampler = ModelSampler(spaces, H100, TransferPool(), 80, seed=0)
+    families = Counter(c.family for c in next_round(sampler, Allowance(80, set(), float("inf"))))
     assert families["wgmma"] > families["cutlass2x"] > 0
-    tight = sampler.plan(Allowance(80, set(), 3.0))
+    tight = next_round(sampler, Allowance(80, set(), 3.0))
     assert [config.family for config in tight] == ["wgmma"] * 6
     built = {config.kernel_name for config in tight}
-    assert {config.kernel_name for config in sampler.plan(Allowance(80, built, 0.0))} >= built
+    assert {
+        config.kernel_name for config in next_round(sampler, Allowance(80, built, 0.0))
+    } >= built
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Progress on standard error: a live display on a terminal, and plain lines elsewhere."""
+"""Shows a run's progress on standard error: live on a terminal, and as plain lines elsewhere."""
 
 import sys
 import threading
@@ -18,7 +18,7 @@ PLAIN_INTERVAL_S = 5.0
 
 @contextmanager
 def live_progress() -> Iterator[Progress]:
-    """A `Progress` that is on show while the block runs. Its notes are printed afterwards too."""
+    """Yield a `Progress` that is shown while the block runs. Its notes print afterwards too."""
     if sys.stderr.isatty():
         console = Console(stderr=True, highlight=False)
         progress = Progress(note=lambda text: console.print(Text(text), soft_wrap=True))
@@ -49,14 +49,14 @@ def live_progress() -> Iterator[Progress]:
 
 
 def _rows(progress: Progress) -> list[tuple[str, int, int, str]]:
-    """A label, a count done, a total (0 for no bar) and a text for each thing on show."""
+    """Return a label, a count done, a total (0 for no bar) and a text for each line."""
     builds, rows = progress.builds(), []
     finished = builds.built + builds.cached + builds.failed
     if total := finished + builds.pending:
         text = f"{finished}/{total} ({builds.cached} cached, {builds.failed} failed)"
         rows.append(("builds", finished, total, text))
     if progress.trials:
-        text = f"{progress.trials_done}/{progress.trials}"
+        text = f"{progress.trials_done}/{progress.trials} at most"
         rows.append(("trials", progress.trials_done, progress.trials, text))
     if progress.best_us is not None:
         rows.append(("best so far", 0, 0, f"{progress.best_us:,.1f} us on {progress.problem}"))

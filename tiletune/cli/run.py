@@ -1,4 +1,4 @@
-"""`tune run`."""
+"""The `tune run` command."""
 
 import re
 from collections.abc import Mapping
@@ -48,7 +48,11 @@ def run(
     family: o.Families = None,
     space_file: SpaceFile = None,
     trials: Annotated[
-        int | None, typer.Option(metavar="N", help="Configurations to time for each problem.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Configurations to time for each problem. Default: until no gain is expected.",
+        ),
     ] = None,
     time: Annotated[
         str | None,
@@ -156,7 +160,7 @@ def run(
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that are not at their defaults."""
+    """Return the options that are not at their defaults."""
     return {
         name: value
         for name, value in options.items()
@@ -170,7 +174,7 @@ def _refuse(options: dict[str, Any], why: str) -> None:
 
 
 def _skip(reading: "Reading", refused: Mapping[Problem, TiletuneError]) -> list[str]:
-    """One problem that this target cannot run must not stop the rest of a file."""
+    """Drop a file's problems that cannot be tuned here, and return the lines that say so."""
     from tiletune.inputs.entry import Skip
 
     for problem, error in refused.items():

@@ -1,4 +1,4 @@
-"""`--max-kernels`: the few kernels that lose least over all problems."""
+"""Chooses the few kernels that lose least over all problems, for `--max-kernels`."""
 
 import math
 from collections import defaultdict
@@ -30,7 +30,7 @@ class _Option(NamedTuple):
 
 
 def within_budget(tuned: Tuned, most: int) -> Tuned:
-    """The run with so many kernels at most. A stand-in's row is unmeasured if it was not timed.
+    """Return the run with at most `most` kernels. A row that was never timed is unmeasured.
 
     The loss is the mean of the logarithms of the slowdowns, by the problems' weights. Kernels are
     added greedily, and then exchanged for as long as that helps.
@@ -94,7 +94,7 @@ def _shares(timings: Collection[Timing]) -> list[float]:
 
 
 def _options(tuned: Tuned) -> Iterator[dict[str, _Option]]:
-    """For each winner: the kernels that were timed on its problem, and the other legal winners."""
+    """Yield each winner's options: the kernels timed on its problem, and other legal winners."""
     estimator, winners = Estimator(tuned), {winner.kernel: winner for winner in tuned.winners}
     timed: dict[Problem, dict[str, _Option]] = defaultdict(dict)
     for timing in tuned.timings:
@@ -113,7 +113,7 @@ def _options(tuned: Tuned) -> Iterator[dict[str, _Option]]:
 
 
 def _in_place_of(winner: Timing, option: _Option) -> Timing:
-    """Only the winner was timed beside the baseline; if that lost, so does its stand-in."""
+    """Return the row of a winner's substitute, which loses to the baseline if the winner did."""
     slowdown, config, source = option
     if source is winner:
         return winner

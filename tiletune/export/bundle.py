@@ -17,11 +17,10 @@ from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.render import render, render_launcher, render_text
 from tiletune.codegen.toolchain import find_host_compiler
 from tiletune.errors import TiletuneError
-from tiletune.export.binaries import build_all, require_as_timed
+from tiletune.export.binaries import build_all
 from tiletune.export.budget import within_budget
 from tiletune.export.bundle_folder import require_bundle_folder, write_bundle_files
 from tiletune.export.dispatch_file import Builds, dispatch_text
-from tiletune.export.gaps import fill_gaps
 from tiletune.export.routes import plan_products
 from tiletune.export.winners import Tuned, read_tuned
 from tiletune.formats.encoders import ENCODERS
@@ -58,9 +57,9 @@ def export_bundle(
     Raises:
         TiletuneError: The run was not measured, or its kernels cannot be had as they were timed.
     """
-    catch_up(Path(run))
-    source = find_table(Path(run))
-    tuned, folder = read_tuned(source), source.with_name("bundle") if out is None else Path(out)
+    run = Path(run)
+    tuned = read_tuned(find_table(catch_up(run)))
+    folder = Path(out) if out is not None else (run if run.is_dir() else run.parent) / "bundle"
     if max_kernels is not None:
         tuned = within_budget(tuned, max_kernels)
     write_bundle(tuned, folder, note=lambda line: warnings.warn(line, stacklevel=4))
@@ -70,8 +69,6 @@ def export_bundle(
 def write_bundle(tuned: Tuned, out: Path, note: Callable[[str], None]) -> str:
     """Write a bundle to the folder `out`, and return a sentence on what it holds."""
     require_bundle_folder(out)
-    require_as_timed(tuned, [winner.config for winner in tuned.winners])  # before any new timing
-    tuned = fill_gaps(tuned, lambda line: None)
     chosen, products = tuned.winners, plan_products(tuned)
     configs = {r.config.kernel_name: r.config for product in products for r in product.routes}
     built = build_all(tuned, list(configs.values()))

@@ -10,7 +10,6 @@ The folder is updated in place, in an order that keeps two things true whenever 
 import fcntl
 import hashlib
 import itertools
-import json
 import os
 import re
 import shutil
@@ -19,11 +18,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tiletune.errors import TiletuneError
-from tiletune.formats.run_folder import JOURNAL_FILE, PREDICTED_FILE, TRIALS_FILE
+from tiletune.formats.ownership import bundle_checksums, is_run_folder
 from tiletune.serving.bundle import DISPATCH_FILE, MANIFEST_FILE
-from tiletune.system.atomic_files import replace_file
-
-DRAFT_FOLDER = ".tiletune-draft"
+from tiletune.system.atomic_files import draft_folder, is_draft, remove_drafts, replace_file
 
 _INNER_PATH = re.compile(r"(\w+/)*\w+\.[a-z]+", re.ASCII)
 _DISPATCH_HEADING = re.compile(rb"tiletune \d+ \d+\n")
@@ -33,13 +30,13 @@ def require_bundle_folder(folder: Path) -> None:
     """Refuse a place that is not new, an empty folder, or a bundle that tiletune wrote."""
     if not folder.exists():
         return
-    if any((folder / name).exists() for name in (JOURNAL_FILE, TRIALS_FILE, PREDICTED_FILE)):
+    if is_run_folder(folder):
         raise TiletuneError(
             f"{folder} is the folder of a run, which is no part of a bundle; give --out a new "
             f"folder, such as {folder / 'bundle'}"
         )
-    present = {entry.name for entry in folder.iterdir()} if folder.is_dir() else {folder.name}
-    present.discard(DRAFT_FOLDER)
+    entries = folder.iterdir() if folder.is_dir() else [folder]
+    present = {entry.name for entry in entries if not is_draft(entry)}
     if present and not (_listed_files(folder) or _has_dispatch_file(folder)):
         raise TiletuneError(
             f"{folder} exists, and its {min(present)} is no part of a bundle that tiletune wrote; "
@@ -53,18 +50,15 @@ def write_bundle_files(folder: Path, files: Mapping[str, bytes]) -> dict[Path, P
     Returns:
         The new path of each file that was in the way, and that was not as tiletune wrote it.
     """
-    draft = folder / DRAFT_FOLDER
     try:
         with _locked(folder):
             require_bundle_folder(folder)
-            shutil.rmtree(draft, ignore_errors=True)
-            try:
+            remove_drafts(folder)
+            with draft_folder(folder) as draft:
                 for name, content in files.items():
                     (draft / name).parent.mkdir(parents=True, exist_ok=True)
                     replace_file(draft / name, content)
-                return _install(folder, files)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
+                return _install(draft, folder, files)
     except OSError as error:
         raise TiletuneError(
             f"cannot write the bundle {folder}: {error.strerror}; put that right and export "
@@ -72,9 +66,9 @@ def write_bundle_files(folder: Path, files: Mapping[str, bytes]) -> dict[Path, P
         ) from None
 
 
-def _install(folder: Path, files: Mapping[str, bytes]) -> dict[Path, Path]:
+def _install(draft: Path, folder: Path, files: Mapping[str, bytes]) -> dict[Path, Path]:
     """Move the draft's files into place. A loaded library keeps its old file, which is unlinked."""
-    draft, listed = folder / DRAFT_FOLDER, _listed_files(folder)
+    listed = _listed_files(folder)
     moved: dict[Path, Path] = {}
     if not listed and (manifest := folder / MANIFEST_FILE).exists():  # it is damaged
         moved[manifest] = Path(shutil.copy(manifest, _spare_path(manifest)))
@@ -104,13 +98,7 @@ def _install(folder: Path, files: Mapping[str, bytes]) -> dict[Path, Path]:
 
 def _listed_files(folder: Path) -> dict[str, str]:
     """Return the checksums in the folder's manifest, or none if tiletune did not write it."""
-    try:
-        manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
-        checksums = dict(manifest["sha256"].items())
-        is_ours = "tiletune_version" in manifest and DISPATCH_FILE in checksums
-    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        return {}
-    return {k: str(v) for k, v in checksums.items() if is_ours and _INNER_PATH.fullmatch(k)}
+    return {k: str(v) for k, v in bundle_checksums(folder).items() if _INNER_PATH.fullmatch(k)}
 
 
 def _has_dispatch_file(folder: Path) -> bool:

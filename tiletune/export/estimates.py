@@ -1,4 +1,4 @@
-"""How a timed kernel would do on a problem that it was not timed on."""
+"""Estimates how a timed kernel would do on a problem that it was not timed on."""
 
 import math
 import statistics
@@ -43,7 +43,7 @@ class Estimator:
             self._errors |= {timing: error - usual for timing, error in errors.items()}
 
     def estimates(self, kernels: Iterable[Sequence[Timing]], problem: Problem) -> list[Estimate]:
-        """For the kernels, each given by its timings, that have a legal launch for the problem."""
+        """Estimate each kernel, given by its timings, that has a legal launch for the problem."""
         configs, errors = [], []
         for timings in kernels:
             weights = [_likeness(timing.problem, problem) for timing in timings]
@@ -58,7 +58,7 @@ class Estimator:
         ]
 
     def _launch(self, timing: Timing, problem: Problem) -> Config | None:
-        """The timed launch, changed where the family's guess changes with the problem; or as is.
+        """Return the timed launch, changed where the family's guess changes with the problem.
 
         A guess counts only if the run has verified that value, since the space may exclude it.
         """
@@ -72,7 +72,7 @@ class Estimator:
         return next((each for each in launches if self._tuned.allows(each, problem)), None)
 
     def _model_us(self, configs: Sequence[Config], problem: Problem) -> dict[str, float]:
-        """By kernel."""
+        """Return the cost model's time for each kernel, by name."""
         times_us: dict[str, float] = {}
         for family in {config.family for config in configs}:
             own = [config for config in configs if config.family == family]

@@ -1,4 +1,4 @@
-"""The CUTLASS winners as a C++ header, for engines that build their own CUTLASS."""
+"""Writes the CUTLASS winners as a C++ header, for engines that build their own CUTLASS."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tiletune.codegen.render import TEMPLATES, render_text
 from tiletune.errors import TiletuneError
-from tiletune.export.routes import Product, Route, plan_products
+from tiletune.export.routes import Route, RoutedProblem, plan_products
 from tiletune.export.winners import Tuned
 from tiletune.space.config import Config
 from tiletune.space.families import find_family
@@ -16,7 +16,7 @@ FAMILY_TEMPLATE = "header.j2"  # beside the template of a family whose kernels a
 
 
 def cutlass_header(tuned: Tuned) -> tuple[bytes, list[str]]:
-    """The header, and why any winners are not in it."""
+    """Return the header, and a reason for each winner that is not in it."""
     templates = {w.config.family: _template(w.config.family) for w in tuned.winners}
     left_out = [
         f"{winner.problem}: a {winner.config.family} kernel is no CUTLASS type"
@@ -59,7 +59,7 @@ def _template(family: str) -> str | None:
 
 
 def _function(problem: Problem) -> str:
-    """A name that says all that the sizes do not."""
+    """Return the name of the function that picks a kernel for such problems by their sizes."""
     notes = {
         f"{problem.groups}experts": problem.has_experts,
         f"{problem.groups}sizes": problem.sizes,
@@ -74,7 +74,7 @@ def _function(problem: Problem) -> str:
     return "_".join([problem.kind, problem.dtype, problem.layout, *filter(notes.get, notes)])
 
 
-def _shape(product: Product) -> str:
+def _shape(product: RoutedProblem) -> str:
     return " && ".join(
         f"{side} == {extent or product.free_side}"
         for side, extent in zip("mnk", product.extents, strict=True)
@@ -82,7 +82,7 @@ def _shape(product: Product) -> str:
     )
 
 
-def _branches(product: Product) -> Iterator[tuple[str, Config]]:
+def _branches(product: RoutedProblem) -> Iterator[tuple[str, Config]]:
     size = product.free_side
     if size is None:
         yield "true", product.routes[0].config

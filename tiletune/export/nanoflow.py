@@ -1,4 +1,4 @@
-"""Winners as the tags of Nanoflow's `gemm_op_tag`."""
+"""Writes winners as the tags of Nanoflow's `gemm_op_tag`."""
 
 import json
 from typing import Any
@@ -23,7 +23,7 @@ _LAYOUTS = {"r": "RowMajor", "c": "ColumnMajor"}
 
 
 def nanoflow_tags(tuned: Tuned) -> tuple[bytes, list[str]]:
-    """A JSON list with an object for each winner that has a tag, and why the others have none."""
+    """Return a JSON list of the winners that have a tag, and a reason for each that has none."""
     tagged, left_out = [], []
     for winner in tuned.winners:
         problem = winner.problem

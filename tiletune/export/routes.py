@@ -1,4 +1,4 @@
-"""Which kernel each m gets: its winner at a tuned m, and elsewhere the likeliest legal one."""
+"""Chooses a kernel for each m: the winner at a tuned m, and elsewhere the likely fastest."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from tiletune.export.winners import Timing, Tuned
 from tiletune.serving.table import lookup_key
 from tiletune.space.config import Config
 from tiletune.space.problem import MAX_EXTENT, Problem
+from tiletune.studies.search.sizes import bucket_ends, resized
 
 MULTIPLES = (1, 2, 4, 8, 16)  # where m is contiguous in memory, it decides the alignment
 WORTH_SHIPPING = 1.02  # the gain for which one more kernel is added
@@ -26,7 +27,7 @@ class Route:
     """The configuration for the multiples of `multiple` from `first` to `last`.
 
     Attributes:
-        timing: The winner that it is, at a tuned m.
+        timing: The winner, if this is the route of a tuned m.
     """
 
     first: int
@@ -40,8 +41,8 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Product:
-    """A problem at any m. The first of its routes that holds an m is the one to take."""
+class RoutedProblem:
+    """A problem at any m, with its routes. A call takes the first route that holds its m."""
 
     problem: Problem
     routes: tuple[Route, ...]
@@ -56,16 +57,12 @@ class Product:
 
     @property
     def free_side(self) -> str | None:
-        """What the routes' m is in the row-major form. A list of sizes has none."""
+        """Which extent of the row-major form the routes' m is; None for a list of sizes."""
         return "mnk"[self.extents.index(0)] if 0 in self.extents else None
 
 
-def resized(problem: Problem, m: int) -> Problem:
-    return replace(problem, m=m, k=m if problem.side == "left" else problem.k)
-
-
-def plan_products(tuned: Tuned) -> list[Product]:
-    """Kernels that won nowhere may serve the values of m between the tuned ones."""
+def plan_products(tuned: Tuned) -> list[RoutedProblem]:
+    """Route every m of each tuned problem. Between tuned sizes, any verified kernel may serve."""
     estimator, shipped = Estimator(tuned), {winner.kernel for winner in tuned.winners}
     products = []
     for own in tuned.by_product:
@@ -75,7 +72,7 @@ def plan_products(tuned: Tuned) -> list[Product]:
                 kernel: timings for winner in own for kernel, timings in tuned.alike(winner).items()
             }
             routes += _between(tuned, estimator, own, kernels, shipped)
-        products.append(Product(own[0].problem, tuple(routes)))
+        products.append(RoutedProblem(own[0].problem, tuple(routes)))
     return products
 
 
@@ -111,7 +108,7 @@ def _between(
     ]
     routes: list[Route] = []
     ranked: list[Config] = []
-    for below, last in pairwise(bucket_ends(winners, 32)):
+    for below, last in pairwise(bucket_ends([winner.problem for winner in winners], 32)):
         if last <= max(RANKED_UP_TO, 4 * most):  # beyond it, the last ranking holds
             top = 1 << (last - 1).bit_length()
             points = {min(max(1, top * eighths // 8), MAX_EXTENT) for eighths in (5, 6, 7, 8)}
@@ -146,7 +143,7 @@ def _ranked(estimates: Sequence[Estimate], shipped: Collection[str]) -> list[Con
 def _cover(
     tuned: Tuned, like: Problem, first: int, last: int, ranked: Sequence[Config]
 ) -> Iterator[tuple[int, Config]]:
-    """The best kernel, and then for the sizes that it cannot take, the best that can.
+    """Yield the best kernel for a bucket, then the best for the sizes that it cannot take.
 
     A kernel is taken for legal on a bucket's multiples of a number if it is on the first and the
     last odd one of them. Rules bound m, or ask that something divide it.
@@ -167,13 +164,4 @@ def _cover(
             return
 
 
-def bucket_ends(winners: Sequence[Timing], per_octave: int) -> list[int]:
-    """Tiles are multiples of 8, and experts' rows blur every edge."""
-    tuned = [winner.problem for winner in winners]
-    edges, finely_up_to = [0], 2 * tuned[-1].m
-    per_octave = 2 if tuned[0].has_experts else per_octave
-    while edges[-1] < MAX_EXTENT:
-        octave = 1 << edges[-1].bit_length() >> 1
-        step = octave if edges[-1] >= finely_up_to else max(8, octave // per_octave)
-        edges.append(min(edges[-1] + step, MAX_EXTENT))
-    return sorted({*edges, *(problem.m for problem in tuned)})
+Product = RoutedProblem  # the name that dispatch_file.py imports
