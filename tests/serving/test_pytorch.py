@@ -10,7 +10,10 @@ from tiletune import Problem, TiletuneError
 from tiletune.export.bundle import export_bundle
 
 torch = pytest.importorskip("torch")
-pytestmark = [pytest.mark.compiler, pytest.mark.filterwarnings("ignore:.*was timed on")]
+pytestmark = [
+    pytest.mark.compiler,
+    pytest.mark.filterwarnings("ignore:.*was timed on", "ignore:table.swap took"),
+]
 
 WIDTHS = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 WIDTHS |= {"intermediate_size": 96, "vocab_size": 104, "num_hidden_layers": 1}
@@ -107,8 +110,9 @@ def test_joined_layers_follow_their_parameters(table):
 @torch.no_grad()
 def test_rows_for_another_ranks_experts_add_nothing(table):
     model = model_of("qwen3_moe", **EXPERTS)
+    model.set_experts_implementation("eager")  # the others need to be told of other ranks
     experts = model.model.layers[0].mlp.experts
     call = torch.randn(3, 64).bfloat16(), torch.tensor([[4, 1], [4, 4], [0, 3]]), torch.ones(3, 2)
     stock = experts(*call)
-    table.swap(model)
+    assert "model.layers.0.mlp.experts" in table.swap(model)
     torch.testing.assert_close(experts(*call), stock)

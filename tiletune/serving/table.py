@@ -1,9 +1,10 @@
-"""Looking up the winner for a problem, and running it."""
+"""`load` and `Table`: looking up the tuned kernel for a problem, and running it."""
 
 from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
@@ -20,14 +21,16 @@ from tiletune.space.workload import alignments
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from tiletune.integrations.transformers.result import SwapResult
+
 Row = Mapping[str, Any]
 
 
 class Table:
-    """A run's winners. `load` makes one.
+    """The best kernel for each tuned problem. Get one from `load`.
 
-    The table of a bundle also runs them, on PyTorch's tensors and its current stream. A call that
-    no kernel takes goes to PyTorch's own operator, which computes it or refuses it.
+    A table that was loaded from a bundle also runs the kernels, on PyTorch tensors and PyTorch's
+    current stream. A call that no kernel takes is passed to PyTorch's own operator.
     """
 
     def __init__(self, rows: Iterable[Row], dispatcher: Dispatcher | None = None) -> None:
@@ -41,7 +44,7 @@ class Table:
         return sum(map(len, self._rows.values()))
 
     def lookup(self, problem: Problem) -> Row | None:
-        """The row, by column name, that was tuned for the nearest m; or None.
+        """Returns the row that was tuned for the nearest m, as a mapping of columns, or None.
 
         Nearness is by ratio, and a tie goes to the larger m. The rest of the problem must be the
         same, apart from the values of alpha and of a beta other than 0. A row whose kernel may
@@ -65,13 +68,13 @@ class Table:
     # PyTorch is optional, so each of these imports it; `from ... import` would take much longer.
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """As `torch.nn.functional.linear`."""
+        """Computes `torch.nn.functional.linear`."""
         import tiletune.serving.pytorch.operators as operators
 
         return operators.call(self._bundle(), "linear", (x, weight, bias))
 
     def grouped_mm(self, x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
-        """As `torch._grouped_mm`: x is [m,k], weights [groups,k,n], and offsets int32 row ends."""
+        """Computes `torch._grouped_mm` of x [m,k], weights [groups,k,n] and int32 row ends."""
         import tiletune.serving.pytorch.operators as operators
 
         return operators.call(self._bundle(), "grouped_mm", (x, weights, offsets))
@@ -86,7 +89,7 @@ class Table:
         *,
         use_fast_accum: bool = False,
     ) -> Tensor:
-        """As `torch._scaled_mm` with a bf16 output. Scales are single, or [m,1] and [1,n]."""
+        """Computes `torch._scaled_mm` in bf16. The scales are single, or [m,1] and [1,n]."""
         import tiletune.serving.pytorch.operators as operators
 
         return operators.call(
@@ -103,7 +106,10 @@ class Table:
         *,
         use_fast_accum: bool = False,
     ) -> Tensor:
-        """As `torch._scaled_grouped_mm`. Scales are [m] and [groups,n], or single and [groups]."""
+        """Computes `torch._scaled_grouped_mm`.
+
+        The scales are [m] and [groups,n], or a single one and [groups].
+        """
         import tiletune.serving.pytorch.operators as operators
 
         tensors = (x, weights, scale_x, scale_weights, offsets)
@@ -121,7 +127,7 @@ class Table:
         conj: bool = False,
         alpha: float = 1.0,
     ) -> Tensor:
-        """`alpha * op(a) @ b` or `alpha * b @ op(a)`, of which only a's triangle is read."""
+        """Computes `alpha * op(a) @ b` or `alpha * b @ op(a)`, reading only a's triangle."""
         import tiletune.serving.pytorch.operators as operators
 
         operators.check_trmm(a, b, side, fill, diag)
@@ -129,20 +135,30 @@ class Table:
             self._bundle(), "trmm", (a, b), (side, fill, diag, trans, conj, float(alpha))
         )
 
-    def swap(self, model: nn.Module, *, join: bool = True) -> list[str]:
-        """Make a Transformers model's tuned Linear and expert layers call this table.
+    def swap(self, model: nn.Module, *, join: bool = True) -> SwapResult:
+        """Makes a Transformers model's tuned Linear and expert layers call this table.
 
-        Call it when the model is on its device. It returns the names of the layers that changed.
+        Call it once the model has its final device and dtype. A layer is swapped only if our
+        version gives the same results as its own `forward`. One warning names whatever was tuned
+        but not taken.
 
         Args:
-            join: Run q, k and v as one product, and likewise gate and up, where that was tuned.
+            join: Run layers that share an input (q, k and v; gate and up; q_a and kv_a) as one
+                product, where that was tuned.
+
+        Returns:
+            The names of the layers that changed, as a list that also says what was not taken.
         """
         from tiletune.integrations.transformers.swap import swap
 
-        return swap(self._bundle(), model, join)
+        tuned = [problem for rows in self._rows.values() for problem, _ in rows]
+        result = swap(self._bundle(), tuned, model, join)
+        if result.left_alone or result.unused:
+            warnings.warn(result.describe_not_taken(), stacklevel=2)
+        return result
 
     def stats(self) -> dict[str, int]:
-        """The calls so far, by who computed them. A CUDA graph's count when it is captured.
+        """Counts the calls so far, by what computed them. A CUDA graph counts once, at capture.
 
         `tiletune` is the bundle's kernels. The others are PyTorch: `vendor` where cuBLAS was timed
         faster, `untuned` where the bundle has no kernel, and `unsuitable` for tensors that no
@@ -164,12 +180,12 @@ def _routing_rank(tuned: Problem, asked: Problem) -> tuple[bool, bool]:
 
 
 def lookup_key(problem: Problem) -> Hashable:
-    """What the problems have in common that one kernel can compute."""
+    """Returns a key that is equal for all the problems that one kernel can compute."""
     return apart_from_m(problem, alpha=None, beta=problem.beta != 0)
 
 
 def load(path: str | os.PathLike[str], *, allow_predicted: bool = False) -> Table:
-    """Open a bundle; or, for look-ups alone, a `best.parquet` or a run's folder.
+    """Opens a bundle. Also opens a `best.parquet` or a run's folder, for look-ups only.
 
     A bundle is executable code, and loading it runs some: load only one that you trust.
 

@@ -1,90 +1,126 @@
-"""Linear layers that read the same input, run as the one product that engines tune."""
+"""Runs Linear layers that read the same input as one GEMM, as engines do."""
 
+import copy
 from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from tiletune.integrations.transformers.linear import Linear
+from tiletune.integrations.transformers.packed_parameters import pack, packed_view
+from tiletune.integrations.transformers.replacement import ForwardWrapper
 from tiletune.serving.dispatcher import Dispatcher
 from tiletune.serving.pytorch import operators
 from tiletune.serving.pytorch.eager import run
+from tiletune.serving.pytorch.suitability import is_traced, suits_kernels
 
 _LINEAR = operators.OPERATORS["linear"]
 
 
-class Joined:
-    """Within one forward of their parent, the first layer to be called computes for all.
+class FusedGroup(ForwardWrapper):
+    """Wraps the `forward` of the layers' parent. During it, the first layer computes for all.
 
-    The layers keep their parameters, which come to lie one after another in memory.
+    Attributes:
+        active: Whether the parent is running. A layer that is called by itself runs alone.
+        pending: The input and the output of each layer that has not been called yet, by index.
+        input_is_stable: Whether the parent leaves the input unchanged between the layers' calls.
+            The first eager call finds out, by comparing the input with `snapshot`.
     """
 
-    def __init__(self, dispatcher: Dispatcher, parent: nn.Module, layers: list[nn.Linear]) -> None:
+    def __init__(self, dispatcher: Dispatcher, parent: nn.Module, layers: list[nn.Module]) -> None:
+        super().__init__(parent)
         self.dispatcher, self.layers = dispatcher, layers
-        self.sharing = False
-        self.waiting: dict[int, tuple[Tensor, Tensor]] = {}  # a layer's input and its output
-        for name in ("weight", "bias"):
-            parts = [part for layer in layers if (part := getattr(layer, name)) is not None]
-            if parts:
-                whole = torch.cat([part.data for part in parts])
-                for part, piece in zip(parts, whole.split([len(p) for p in parts]), strict=True):
-                    part.data = piece
-        parent.register_forward_pre_hook(self.begin)
-        parent.register_forward_hook(self.end, always_call=True)
+        self.active = False
+        self.pending: dict[int, tuple[Tensor, Tensor]] = {}
+        self.input_is_stable: bool | None = None
+        self.snapshot: tuple[Tensor, Tensor] | None = None  # an input, and a copy of it
+        for parameters in filter(None, self.parameters()):
+            pack(parameters)
 
-    def begin(self, *ignored: object) -> None:
-        self.sharing = True
+    def parameters(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns the layers' weights and their biases."""
+        biases = [layer.bias for layer in self.layers]
+        return [layer.weight for layer in self.layers], [b for b in biases if b is not None]
 
-    def end(self, *ignored: object) -> None:
-        self.sharing = False
-        self.waiting.clear()
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.active = self.input_is_stable is not False
+        try:
+            return self.original(*args, **kwargs)
+        finally:
+            self.active = False
+            self.pending.clear()
+            if not is_traced() and self.snapshot is not None:
+                self.input_is_stable, self.snapshot = self.input_is_stable is not False, None
 
-    def forward(self, place: int, input: Tensor) -> Tensor:
-        waiting = self.waiting.pop(place, None)
-        if waiting is not None and waiting[0] is input:
-            return waiting[1]
-        weights: list[Tensor] = [layer.weight for layer in self.layers]
-        biases: list[Tensor] = [layer.bias for layer in self.layers if layer.bias is not None]
-        if not (self.sharing and operators.suits_kernels([input, *weights, *biases])):
-            own = self.layers[place]
-            return operators.call(self.dispatcher, "linear", (input, own.weight, own.bias))
-        if operators.is_traced():
-            whole = torch.ops.tiletune.joined_linear(self.dispatcher.name, input, weights, biases)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Packs the copy's parameters too, since each was cloned into memory of its own."""
+        for parameters in filter(None, self.parameters()):
+            if packed_view(parameters) is not None:
+                pack([copy.deepcopy(each, memo) for each in parameters])
+        return super().__deepcopy__(memo)
+
+    def output(self, index: int, x: Tensor) -> Tensor | None:
+        """Returns one layer's slice of the fused product, or None if it has to run alone."""
+        pending = self.pending.pop(index, None)
+        if pending is not None and pending[0] is x and (is_traced() or self._is_unchanged(x)):
+            return pending[1]
+        weights, biases = self.parameters()
+        if not self.active or len(biases) not in (0, len(weights)):
+            return None
+        if not suits_kernels([*weights, *biases]) or any(w.dtype != x.dtype for w in weights):
+            return None
+        if is_traced():
+            whole = torch.ops.tiletune.fused_linear(self.dispatcher.name, x, weights, biases)
         else:
-            whole = _joined_linear(self.dispatcher, input, weights, biases)
+            whole = _fused_linear(self.dispatcher, x, weights, biases)
+            if self.input_is_stable is None and not _is_capturing(x):
+                self.snapshot = x, x.clone()
         outputs: Sequence[Tensor] = whole.split_with_sizes([w.shape[0] for w in weights], -1)
         for other, output in enumerate(outputs):
-            if other != place:
-                self.waiting[other] = input, output
-        return outputs[place]
+            if other != index:
+                self.pending[other] = x, output
+        return outputs[index]
+
+    def _is_unchanged(self, x: Tensor) -> bool:
+        snapshot = self.snapshot
+        if snapshot is None or snapshot[0] is not x:
+            return True
+        if not torch.allclose(*snapshot, rtol=0, atol=0, equal_nan=True):
+            self.input_is_stable = self.active = False
+        return self.input_is_stable is not False
 
 
-def _joined_linear(
+class FusedLinear(Linear):
+    """One layer of a `FusedGroup`."""
+
+    def __init__(self, group: FusedGroup, index: int) -> None:
+        super().__init__(group.dispatcher, group.layers[index])
+        self.group, self.index = group, index
+
+    def compute(self, *arguments: Any) -> Any:
+        output = self.group.output(self.index, arguments[0])
+        return super().compute(*arguments) if output is None else output
+
+
+def _is_capturing(x: Tensor) -> bool:
+    return bool(x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _fused_linear(
     dispatcher: Dispatcher, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]
 ) -> Tensor:
-    weight, bias = _as_one(weights), _as_one(biases) if biases else None
+    weight, bias = packed_view(weights), packed_view(biases) if biases else None
     if weight is not None and (bias is not None or not biases):
         return run(dispatcher, _LINEAR, (x, weight, bias), ())
-    # The parameters have been moved or replaced since they were joined.
+    # The parameters have been moved or replaced since they were packed.
     pairs = zip(weights, biases or [None] * len(weights), strict=True)
     return torch.cat([run(dispatcher, _LINEAR, (x, w, b), ()) for w, b in pairs], -1)
 
 
-def _as_one(parts: Sequence[Tensor]) -> Tensor | None:
-    """A view of them all, if they still follow one another in one allocation."""
-    first, rows = parts[0], 0
-    end, storage = first.data_ptr(), first.untyped_storage()
-    for part in parts:
-        if part.data_ptr() != end or not part.is_contiguous():
-            return None
-        end, rows = end + part.nbytes, rows + part.shape[0]
-    if end > storage.data_ptr() + storage.nbytes():
-        return None
-    return first.as_strided((rows, *first.shape[1:]), first.stride())
-
-
 operators.define(
-    "joined_linear",
+    "fused_linear",
     "Tensor x, Tensor[] weights, Tensor[] biases",
-    _joined_linear,
+    _fused_linear,
     lambda x, weights, biases: x.new_empty((*x.shape[:-1], sum(w.shape[0] for w in weights))),
 )

@@ -1,131 +1,198 @@
-"""Making a Transformers model's Linear and expert layers call a bundle."""
+"""Finds the layers of a Transformers model that a bundle serves, and replaces their `forward`."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from tiletune.integrations.transformers.fused_linear import Joined
+from tiletune.errors import TiletuneError
+from tiletune.integrations.transformers.equivalence import find_difference, is_own_forward
+from tiletune.integrations.transformers.experts import BatchedExperts, InputScaledMoe, RoutedExperts
+from tiletune.integrations.transformers.fused_linear import FusedGroup, FusedLinear
+from tiletune.integrations.transformers.linear import Conv1D, Linear, linear_problems
+from tiletune.integrations.transformers.replacement import Replacement
+from tiletune.integrations.transformers.result import SwapResult
 from tiletune.serving.dispatcher import Dispatcher
-from tiletune.serving.pytorch import infer_problem, operators
+from tiletune.serving.pytorch.suitability import is_plain_type
+from tiletune.space.problem import Problem, apart_from_m
 
-# What `--model` tunes as qkv and as gate_up.
-SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
+KINDS: tuple[type[Replacement], ...] = (
+    Linear,
+    Conv1D,
+    RoutedExperts,
+    BatchedExperts,
+    InputScaledMoe,
+)
+
+# Layers that engines run as one GEMM and `--model` tunes as one, in the order of their rows.
+SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+)
+
+# Here q has another input than k and v, so a fused product would be computed twice.
+_CROSS_ATTENTION = re.compile(r"(cross_?att|encoder_attn)[^.]*$")
+
+_NOT_PLAIN = "its weights are quantised, sharded, sparse or of another special tensor type"
 
 # A product that was tuned at any m has a kernel for one of these.
 _ROWS = [1 << power for power in range(1, 31)]
 
 
-def swap(dispatcher: Dispatcher, model: nn.Module, join: bool) -> list[str]:
-    """The names of the modules that were changed. Each gets a `forward` of its own."""
-    forwards: dict[nn.Module, Any] = {}
-    for module in model.modules():  # parents come first
-        for names in SIBLINGS if join else ():
-            layers: list[Any] = [getattr(module, name, None) for name in names]
-            if _can_join(layers) and _has_linear(dispatcher, layers):
-                joined = Joined(dispatcher, module, layers)
-                forwards |= {layer: partial(joined.forward, i) for i, layer in enumerate(layers)}
-        if module not in forwards and _is_linear(module) and _has_linear(dispatcher, [module]):
-            forwards[module] = partial(_linear, dispatcher, module)
-        elif _is_experts(module) and _has_experts(dispatcher, module):
-            forwards[module] = partial(_experts, dispatcher, module)
-    for module, forward in forwards.items():
-        module.forward = forward
-    return [name for name, module in model.named_modules() if module in forwards]
+def swap(
+    dispatcher: Dispatcher, tuned: Sequence[Problem], model: nn.Module, join: bool
+) -> SwapResult:
+    """Gives a new `forward` to each module that the bundle serves. See `Table.swap`."""
+    if not isinstance(model, nn.Module):
+        raise TiletuneError(
+            f"swap needs a torch.nn.Module, not a {type(model).__name__}; pass the model itself"
+        )
+    planner = _Planner(dispatcher, tuned)
+    for name, module in model.named_modules():  # parents come first
+        if join and not _CROSS_ATTENTION.search(name):
+            for names in SIBLINGS:
+                planner.consider_group(module, [getattr(module, each, None) for each in names])
+        planner.consider(module)
 
+    for module, replacement in planner.replacements.items():
+        module.forward = replacement
+    for parent, layers in planner.groups:
+        parent.forward = group = FusedGroup(dispatcher, parent, layers)
+        for index, layer in enumerate(layers):
+            layer.forward = FusedLinear(group, index)
 
-def _is_plain(module: nn.Module) -> bool:
-    """Offloaded, quantised, sharded and already swapped layers are left as they are."""
-    parameters = module.parameters(recurse=False)
-    plain = all(type(each) in operators.PLAIN and not each.is_meta for each in parameters)
-    return plain and "forward" not in vars(module)
-
-
-def _is_linear(module: Any) -> bool:
-    return type(module) is nn.Linear and _is_plain(module)
-
-
-def _is_experts(module: nn.Module) -> bool:
-    """The attributes are those that Transformers gives every class of experts."""
-    marks = ("has_gate", "has_bias", "is_transposed", "down_proj")
-    return all(hasattr(module, mark) for mark in marks) and _is_plain(module)
-
-
-def _can_join(layers: list[Any]) -> bool:
-    if not all(map(_is_linear, layers)):
-        return False
-    kinds = {(e.in_features, e.bias is None, e.weight.dtype, e.weight.device) for e in layers}
-    return len(kinds) == 1
-
-
-def _has_linear(dispatcher: Dispatcher, layers: list[Any]) -> bool:
-    first, n = layers[0], sum(layer.out_features for layer in layers)
-    empty = partial(torch.empty, dtype=first.weight.dtype, device="meta")
-    x, weight = empty(_ROWS[0], first.in_features), empty(n, first.in_features)
-    weight = weight if len(layers) > 1 else first.weight
-    return _has_any(
-        dispatcher, infer_problem.linear(x, weight, None if first.bias is None else empty(n))
+    named = list(model.named_modules())
+    used = {_key(problem) for _, module in named for problem in planner.served_by(module)}
+    return SwapResult(
+        [name for name, module in named if planner.takes(module)],
+        {name: planner.reasons[module] for name, module in named if module in planner.reasons},
+        list({_key(each): each for each in tuned if _key(each) not in used}.values()),
     )
 
 
-def _has_experts(dispatcher: Dispatcher, module: nn.Module) -> bool:
-    for name in _projections(module):
-        weights = _weights(module, name)
-        x = torch.empty(_ROWS[0], weights.shape[1], dtype=weights.dtype, device="meta")
-        offsets = torch.empty(len(weights), dtype=torch.int32, device="meta")
-        if not _has_any(dispatcher, infer_problem.grouped_mm(x, weights, offsets)):
-            return False
-    return True
+class _Planner:
+    """Decides what to do with each module. It changes nothing in the model.
+
+    Attributes:
+        replacements: The new `forward` of each module that runs alone.
+        groups: The layers to fuse, with their parent.
+        reasons: Why a module that has a tuned size is left alone.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, tuned: Sequence[Problem]) -> None:
+        self.dispatcher = dispatcher
+        self.replacements: dict[nn.Module, Replacement] = {}
+        self.groups: list[tuple[nn.Module, list[nn.Module]]] = []
+        self.reasons: dict[nn.Module, str] = {}
+        self._fused: set[nn.Module] = set()
+        self._tuned_sizes = {(each.n, each.k, each.groups): each for each in tuned}
+        self._has_kernel: dict[Problem, bool] = {}
+        self._differences: dict[Hashable, str | None] = {}
+
+    def takes(self, module: nn.Module) -> bool:
+        """Whether the module is to be swapped."""
+        return module in self.replacements or module in self._fused
+
+    def consider(self, module: nn.Module) -> None:
+        """Plans to swap the module, or notes why not."""
+        kind = next((kind for kind in KINDS if kind.recognises(module)), None)
+        if kind is None or self.takes(module) or self._is_swapped(module):
+            return
+        replacement = kind(self.dispatcher, module)
+        if unreadable := [each for each in replacement.matrices() if not _is_plain(each)]:
+            sizes = {(n, k) for n, k, _ in self._tuned_sizes}
+            if any({w.shape[-2:], w.shape[:-3:-1]} & sizes for w in unreadable):
+                self.reasons[module] = _NOT_PLAIN
+            return
+        missing = [problems for problems in replacement.problems() if not self._served(problems)]
+        if reason := self._mismatch(missing) if missing else self._obstacle(replacement):
+            self.reasons.setdefault(module, reason)
+        elif not missing:
+            self.replacements[module] = replacement
+            self.reasons.pop(module, None)
+
+    def consider_group(self, parent: nn.Module, layers: list[nn.Module]) -> None:
+        """Plans to fuse the layers if they are alike and their fused product was tuned."""
+        if not all(map(Linear.recognises, layers)):
+            return
+        if any(self.takes(layer) or self._is_swapped(layer) for layer in layers):
+            return
+        kinds = {
+            (e.weight.shape[1], e.bias is None, e.weight.dtype, e.weight.device) for e in layers
+        }
+        tied = len({id(layer.weight) for layer in layers}) < len(layers)
+        if len(kinds) > 1 or tied or not self._served(_fused_problems(layers)):
+            return
+        obstacles = [self._obstacle(Linear(self.dispatcher, layer)) for layer in layers]
+        if any(obstacles):
+            for layer, obstacle in zip(layers, obstacles, strict=True):
+                self.reasons[layer] = (
+                    obstacle or "it was tuned fused with a layer that is left alone"
+                )
+        else:
+            self.groups.append((parent, layers))
+            self._fused.update(layers)
+
+    def served_by(self, module: nn.Module) -> Iterable[Problem]:
+        """Returns the problems that a module runs with this bundle, after the swap."""
+        if not self._is_swapped(module):
+            return []
+        if isinstance(module.forward, FusedLinear):
+            return self._served(_fused_problems(module.forward.group.layers))
+        return [each for problems in module.forward.problems() for each in self._served(problems)]
+
+    def _is_swapped(self, module: nn.Module) -> bool:
+        forward = vars(module).get("forward")
+        return isinstance(forward, Replacement) and forward.dispatcher is self.dispatcher
+
+    def _served(self, problems: list[Problem]) -> list[Problem]:
+        for problem in problems:
+            if problem not in self._has_kernel:
+                sizes = (replace(problem, m=m) for m in _ROWS)
+                self._has_kernel[problem] = any(map(self.dispatcher.library.plan, sizes))
+        return [problem for problem in problems if self._has_kernel[problem]]
+
+    def _mismatch(self, missing: list[list[Problem]]) -> str | None:
+        """Explains a product whose size was tuned, but with another layout, dtype or bias."""
+        for needed in (problems[0] for problems in missing if problems):
+            tuned = self._tuned_sizes.get((needed.n, needed.k, needed.groups))
+            if tuned is not None:
+                return f"it needs {replace(needed, m=tuned.m)}, and the bundle has {tuned}"
+        return None
+
+    def _obstacle(self, replacement: Replacement) -> str | None:
+        """Returns why a module whose products were tuned must be left alone, or None."""
+        module = replacement.module
+        if isinstance(module.forward, Replacement):
+            return "another table has swapped it"
+        if not is_own_forward(module, module.forward):
+            return "its forward has been replaced, as offloading does"
+        for parameter in module.parameters():
+            if not _is_plain(parameter):
+                return _NOT_PLAIN
+            if parameter.is_meta:
+                return "its weights are not loaded"
+        # All plain Linear layers run the same code. Any other module may have settings of its own.
+        plain = type(module) is nn.Linear
+        kind = (module.weight.dtype, module.bias is None) if plain else module
+        if kind not in self._differences:
+            self._differences[kind] = find_difference(replacement)
+        return self._differences[kind]
 
 
-def _has_any(dispatcher: Dispatcher, readings: Iterable[infer_problem.Reading]) -> bool:
-    problems = (replace(each.problem, m=m) for each in readings for m in _ROWS)
-    return any(map(dispatcher.library.plan, problems))
+def _is_plain(parameter: torch.Tensor) -> bool:
+    return is_plain_type(type(parameter)) and parameter.layout is torch.strided
 
 
-def _linear(dispatcher: Dispatcher, module: nn.Module, input: Tensor) -> Tensor:
-    return operators.call(dispatcher, "linear", (input, module.weight, module.bias))
+def _fused_problems(layers: list[nn.Module]) -> list[Problem]:
+    first, n = layers[0], sum(layer.weight.shape[0] for layer in layers)
+    weight = torch.empty(n, first.weight.shape[1], dtype=first.weight.dtype, device="meta")
+    return linear_problems(weight, first.bias is not None)
 
 
-def _projections(module: nn.Module) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-
-
-def _weights(module: nn.Module, name: str) -> Tensor:
-    """As [experts, k, n]."""
-    weights: Tensor = getattr(module, name)
-    return weights if module.is_transposed else weights.transpose(1, 2)
-
-
-def _experts(
-    dispatcher: Dispatcher,
-    module: Any,
-    hidden_states: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-) -> Any:
-    """Sort the tokens by expert, multiply twice, and add up each token's weighted results."""
-    if not operators.suits_kernels([hidden_states, module.down_proj]):
-        return type(module).forward(module, hidden_states, top_k_index, top_k_weights)
-    (tokens, top_k), experts = top_k_index.shape, module.down_proj.shape[0]
-    chosen, order = top_k_index.flatten().sort()
-    counting = torch.arange(experts + tokens * top_k, device=order.device)
-    offsets = torch.searchsorted(chosen, counting[:experts], right=True, out_int32=True)
-
-    def project(rows: Tensor, name: str) -> Tensor:
-        rows = operators.call(dispatcher, "grouped_mm", (rows, _weights(module, name), offsets))
-        if module.has_bias:
-            rows = rows + getattr(module, f"{name}_bias")[chosen.clamp(max=experts - 1)]
-        return rows
-
-    up, down = _projections(module)
-    rows = project(hidden_states[order // top_k].to(module.down_proj.dtype), up)
-    rows = project(module._apply_gate(rows) if module.has_gate else module.act_fn(rows), down)
-    places = torch.empty_like(order).scatter_(0, order, counting[: tokens * top_k])
-    weighted = rows[places].unflatten(0, (tokens, top_k)) * top_k_weights[..., None]
-    # Under expert parallelism, an index past the last expert marks a row that nothing wrote.
-    weighted.masked_fill_(top_k_index[..., None] >= experts, 0)
-    return weighted.sum(1).to(hidden_states.dtype)
+def _key(problem: Problem) -> Hashable:
+    return apart_from_m(problem, alpha=None)

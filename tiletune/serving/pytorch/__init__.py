@@ -1,8 +1,8 @@
-"""A bundle's kernels on PyTorch's tensors. Nothing outside this package imports PyTorch."""
+"""Runs the kernels of a bundle on PyTorch tensors."""
 
 from importlib.util import find_spec
 
 from tiletune.errors import TiletuneError
 
 if find_spec("torch") is None:
-    raise TiletuneError("this needs PyTorch; run `pip install 'tiletune[torch]'`")
+    raise TiletuneError("this needs PyTorch; run `pip install torch`")

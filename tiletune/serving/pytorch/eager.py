@@ -1,4 +1,4 @@
-"""Running an operator now. This is the host's cost of every call, so it is kept short."""
+"""Launches the kernel for an eager call. Every call pays for `run` on the host: keep it short."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,32 +11,35 @@ from torch import Tensor
 from tiletune.runner.launch import Arguments, Product
 from tiletune.serving.dispatcher import Dispatcher
 from tiletune.serving.library import MISALIGNED, Plan
-from tiletune.serving.pytorch.infer_problem import FP8, Reading, allows_tf32
+from tiletune.serving.pytorch.infer_problem import FP8, InferredProblem, allows_tf32
 
-MOST_CALLS = 1 << 16  # forms of call that are remembered
+MOST_CALLS = 1 << 16  # cached decisions, one for each combination of shapes, strides and dtypes
+KERNEL_DEVICE = "cuda"
 _REPACK = "repack"
 
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """A function of two matrices, then some vectors, then some options.
+    """An operator whose arguments are two matrices, then vectors, then options.
 
     Attributes:
-        vectors: The fields of `Arguments` for the vectors.
+        infer: Yields the problems that describe a call.
+        fallback: Computes the call with PyTorch.
+        vectors: The field of `Arguments` that receives each vector.
     """
 
-    read: Callable[..., Iterable[Reading]]
-    stock: Callable[..., Tensor]
+    infer: Callable[..., Iterable[InferredProblem]]
+    fallback: Callable[..., Tensor]
     vectors: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class _Call:
-    """All of a launch but its addresses.
+    """A prepared launch, which lacks only the addresses of the tensors.
 
     Attributes:
         exchanged: Whether the second matrix is the kernel's left factor.
-        vectors: Each one's place among the tensors, and its field.
+        vectors: The index of each vector among the tensors, and its field of `Arguments`.
         allocate: Makes the output.
     """
 
@@ -56,19 +59,19 @@ def run(
     options: tuple[Any, ...],
     may_repack: bool = True,
 ) -> Tensor:
-    """With a kernel of the bundle if one takes the call, and otherwise with PyTorch's operator."""
+    """Computes a call with a kernel of the bundle, or with PyTorch if the bundle has none."""
     first, second = tensors[0], tensors[1]
     if first.dtype.is_complex:  # a conjugate view has the memory of its original
         first, second, *_ = tensors = [t if t is None else t.resolve_conj() for t in tensors]
-    form: tuple[object, ...] = (operator, options, first.dtype is torch.float32 and allows_tf32())
+    key: tuple[object, ...] = (operator, options, first.dtype is torch.float32 and allows_tf32())
     for tensor in tensors:
         if tensor is not None:
-            form += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-    call: _Call | str | None = dispatcher.calls.get(form)
+            key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    call: _Call | str | None = dispatcher.calls.get(key)
     if call is None:
         if len(dispatcher.calls) >= MOST_CALLS:
             dispatcher.calls.clear()
-        call = dispatcher.calls[form] = _decide(dispatcher, operator, tensors, options)
+        call = dispatcher.calls[key] = _decide(dispatcher, operator, tensors, options)
 
     if isinstance(call, _Call):
         output: Tensor = call.allocate()
@@ -93,7 +96,7 @@ def run(
     if call == _REPACK and may_repack:  # all but the second matrix, the weights, are cheap to copy
         packed = [t if place == 1 else _packed(t) for place, t in enumerate(tensors)]
         return run(dispatcher, operator, packed, options, may_repack=False)
-    output = operator.stock(*tensors, *options)
+    output = operator.fallback(*tensors, *options)
     dispatcher.counts["unsuitable" if call == _REPACK else call] += 1
     return output
 
@@ -105,34 +108,34 @@ def _packed(tensor: Tensor | None) -> Tensor | None:
 def _decide(
     dispatcher: Dispatcher, operator: Operator, tensors: Sequence[Any], options: tuple[Any, ...]
 ) -> _Call | str:
-    """The launch, or else the reason for none."""
+    """Prepares the launch for a call, or returns the reason why there is none."""
     device = tensors[0].device
-    if device.type != "cuda" or any(t is not None and t.device != device for t in tensors):
+    if device.type != KERNEL_DEVICE or any(t is not None and t.device != device for t in tensors):
         return "unsuitable"
 
-    def find(readings: Iterable[Reading]) -> tuple[Reading, Plan] | None:
-        plans = ((each, dispatcher.library.plan(each.problem, device.index)) for each in readings)
-        return next(((reading, plan) for reading, plan in plans if plan), None)
+    def find(candidates: Iterable[InferredProblem]) -> tuple[InferredProblem, Plan] | None:
+        plans = ((each, dispatcher.library.plan(each.problem, device.index)) for each in candidates)
+        return next(((inferred, plan) for inferred, plan in plans if plan), None)
 
-    if (found := find(operator.read(*tensors, *options))) is None:
+    if (found := find(operator.infer(*tensors, *options))) is None:
         packed = [
             t if t is None or place == 1 else torch.empty(t.shape, dtype=t.dtype, device="meta")
             for place, t in enumerate(tensors)
         ]
-        readings = list(operator.read(*packed, *options))
-        return _REPACK if find(readings) else "untuned" if readings else "unsuitable"
-    reading, plan = found
-    if plan.faster_vendor and plan.faster_vendor == reading.same_routine:
+        candidates = list(operator.infer(*packed, *options))
+        return _REPACK if find(candidates) else "untuned" if candidates else "unsuitable"
+    inferred, plan = found
+    if plan.faster_vendor and plan.faster_vendor == inferred.same_routine:
         return "vendor"
 
-    problem = reading.problem.row_major
-    transposed = len(reading.problem.layout) == 3
+    problem = inferred.problem.row_major
+    transposed = len(inferred.problem.layout) == 3
     exchanged = problem.side == "right"  # only a TRMM's output is ever transposed
-    lda, ldb = reading.lds[::-1] if exchanged else reading.lds
+    lda, ldb = inferred.lds[::-1] if exchanged else inferred.lds
     product = Product(
         problem.m, problem.n, problem.k, lda=lda, ldb=ldb, ldc=problem.n, ldd=problem.n
     )
-    arguments = Arguments(product, stride_b=reading.expert_stride, alpha=problem.alpha)
+    arguments = Arguments(product, stride_b=inferred.expert_stride, alpha=problem.alpha)
     dtype = torch.bfloat16 if tensors[0].dtype in FP8 else tensors[0].dtype
     nothing = torch.empty(0, dtype=dtype, device=device)  # the quickest way to name both
     return _Call(
@@ -141,8 +144,8 @@ def _decide(
         bytes(arguments),
         exchanged,
         tuple(each for each in enumerate(operator.vectors, 2) if tensors[each[0]] is not None),
-        partial(nothing.new_empty_strided, reading.shape, (1, problem.n))
+        partial(nothing.new_empty_strided, inferred.shape, (1, problem.n))
         if transposed
-        else partial(nothing.new_empty, *reading.shape),
+        else partial(nothing.new_empty, *inferred.shape),
         dispatcher.library.workspace_bytes(plan, arguments),
     )

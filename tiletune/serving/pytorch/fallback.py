@@ -1,6 +1,6 @@
-"""Each operator by PyTorch's own means, for the calls that no kernel of the bundle takes.
+"""Computes each operator with PyTorch, for the calls that no kernel of the bundle takes.
 
-PyTorch's grouped and scaled operators read vectors as if they were packed, so they get them so.
+PyTorch's grouped and scaled operators ignore the strides of vectors, so those are made contiguous.
 """
 
 import torch

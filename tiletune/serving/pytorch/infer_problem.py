@@ -1,7 +1,8 @@
-"""The problem that an operator's tensors pose, read from their shapes, strides and types.
+"""Infers the `Problem` of a call from the shapes, strides and dtypes of its tensors.
 
-Each function takes its operator's arguments, and gives the readings of them in order of
-preference. There is none if no kernel could take the tensors as they lie.
+Each public function takes the arguments of the operator of the same name. Several problems can
+describe one call (a single row is both row-major and column-major), so it yields all of them, the
+preferred one first. It yields none if no kernel could use the tensors without a copy.
 """
 
 import math
@@ -24,13 +25,14 @@ DTYPES = {
 FP8 = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
-class Reading(NamedTuple):
-    """A problem, and how it lies in memory.
+class InferredProblem(NamedTuple):
+    """A problem that describes a call, with the strides that a launch needs.
 
     Attributes:
         lds: The leading dimensions of the operator's first and second tensor.
-        shape: Of the output.
-        same_routine: The baseline that PyTorch's own operator calls for this problem, if any.
+        shape: The shape of the output.
+        expert_stride: The elements from one expert's weights to the next one's.
+        same_routine: The cuBLAS routine that PyTorch calls for this problem, if tuning timed it.
     """
 
     problem: Problem
@@ -41,10 +43,11 @@ class Reading(NamedTuple):
 
 
 def allows_tf32() -> bool:
+    """Whether PyTorch's global setting lets float32 products use TF32."""
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[Reading]:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[InferredProblem]:
     if x.dim() < 1 or weight.dim() != 2 or not _is_vector(bias, weight.shape[:1], x.dtype):
         return
     try:
@@ -53,19 +56,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[Reading]:
         return
     shape = (*x.shape[:-1], weight.shape[0])
     routine = "cublasGemmEx" if bias is None else "cublasLtMatmul"
-    for reading in _products("gemm", rows, weight.t(), DTYPES, bias=bias is not None):
+    for inferred in _products("gemm", rows, weight.t(), DTYPES, bias=bias is not None):
         # PyTorch computes f32 and tf32 by one call, whose precision is a global setting.
-        same = reading.problem.dtype != "f32" or not allows_tf32()
-        yield reading._replace(shape=shape, same_routine=routine if same else None)
+        same = inferred.problem.dtype != "f32" or not allows_tf32()
+        yield inferred._replace(shape=shape, same_routine=routine if same else None)
 
 
-def grouped_mm(x: Tensor, weights: Tensor, offsets: Tensor) -> Iterator[Reading]:
+def grouped_mm(x: Tensor, weights: Tensor, offsets: Tensor) -> Iterator[InferredProblem]:
     return _experts(x, weights, offsets, DTYPES)
 
 
 def scaled_mm(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, fast: bool
-) -> Iterator[Reading]:
+) -> Iterator[InferredProblem]:
     if a.dim() != 2 or b.dim() != 2 or not _is_vector(bias, b.shape[1:], torch.bfloat16):
         return
     fitting = {
@@ -74,13 +77,13 @@ def scaled_mm(
     }
     for options in _scalings(fitting, scale_a, scale_b, fast):
         same = options["scales"] == "tensor" and options["fast_accum"] == fast
-        for reading in _products("gemm", a, b, FP8, bias=bias is not None, **options):
-            yield reading._replace(same_routine="cublasLtMatmul" if same else None)
+        for inferred in _products("gemm", a, b, FP8, bias=bias is not None, **options):
+            yield inferred._replace(same_routine="cublasLtMatmul" if same else None)
 
 
 def scaled_grouped_mm(
     x: Tensor, weights: Tensor, scale_x: Tensor, scale_w: Tensor, offsets: Tensor, fast: bool
-) -> Iterator[Reading]:
+) -> Iterator[InferredProblem]:
     fitting = {
         "tensor": scale_x.numel() == 1 and scale_w.shape == weights.shape[:1],
         "row": (scale_x.shape, scale_w.shape) == (x.shape[:1], weights.shape[::2]),
@@ -91,8 +94,8 @@ def scaled_grouped_mm(
 
 def trmm(
     a: Tensor, b: Tensor, side: str, fill: str, diag: str, trans: bool, conj: bool, alpha: float
-) -> Iterator[Reading]:
-    """The output may lie either way; first the way that B does."""
+) -> Iterator[InferredProblem]:
+    """Yields both layouts of the output, starting with the one that B has."""
     if not all(0 < extent <= MAX_EXTENT for extent in b.shape):
         return
     options: dict[str, Any] = {
@@ -110,23 +113,23 @@ def trmm(
                     problem = Problem.trmm(
                         *b.shape, dtype=dtype, layout=layout, alpha=alpha, **options
                     )
-                    yield Reading(problem, (lda, ldb), tuple(b.shape))
+                    yield InferredProblem(problem, (lda, ldb), tuple(b.shape))
 
 
 def _experts(
     x: Tensor, weights: Tensor, offsets: Tensor, dtypes: dict[torch.dtype, str], **options: Any
-) -> Iterator[Reading]:
+) -> Iterator[InferredProblem]:
     if x.dim() != 2 or weights.dim() != 3 or not (len(weights) and weights.stride(0)):
         return
     if _is_vector(offsets, weights.shape[:1], torch.int32):
         stride = weights.stride(0) if len(weights) > 1 else weights.numel()
-        for reading in _products("grouped", x, weights[0], dtypes, groups=len(weights), **options):
-            yield reading._replace(expert_stride=stride)
+        for inferred in _products("grouped", x, weights[0], dtypes, groups=len(weights), **options):
+            yield inferred._replace(expert_stride=stride)
 
 
 def _products(
     kind: str, a: Tensor, b: Tensor, dtypes: dict[torch.dtype, str], **options: Any
-) -> Iterator[Reading]:
+) -> Iterator[InferredProblem]:
     (m, k), n = a.shape, b.shape[1]
     if b.shape[0] != k or not all(0 < extent <= MAX_EXTENT for extent in (m, n, k)):
         return
@@ -134,7 +137,7 @@ def _products(
         for first, lda in _layouts(a):
             for second, ldb in _layouts(b):
                 problem = Problem(kind, m, n, k, dtype=dtype, layout=first + second, **options)
-                yield Reading(problem, (lda, ldb), (m, n))
+                yield InferredProblem(problem, (lda, ldb), (m, n))
 
 
 def _dtypes(a: Tensor, b: Tensor, known: dict[torch.dtype, str]) -> list[str]:
@@ -144,7 +147,10 @@ def _dtypes(a: Tensor, b: Tensor, known: dict[torch.dtype, str]) -> list[str]:
 
 
 def _layouts(matrix: Tensor) -> Iterator[tuple[str, int]]:
-    """Each letter that describes it, with the leading dimension. An extent of 1 has any stride."""
+    """Yields each layout letter that fits, with its leading dimension.
+
+    The stride of a dimension of size 1 is ignored.
+    """
     for letter, outer, inner in (("r", 0, 1), ("c", 1, 0)):
         width = matrix.shape[inner]
         ld = matrix.stride(outer) if matrix.shape[outer] > 1 else width
@@ -161,7 +167,7 @@ def _is_vector(vector: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype
 def _scalings(
     fitting: dict[str, bool], first: Tensor, second: Tensor, fast: bool
 ) -> Iterator[dict[str, Any]]:
-    """A caller who allows fast accumulation may get the accurate kind, but never the reverse."""
+    """Yields the scale options that fit. Fast accumulation is offered only if it was asked for."""
     if all(scale.dtype == torch.float32 and scale.is_contiguous() for scale in (first, second)):
         for scales in filter(fitting.get, fitting):
             for fast_accum in (True, False) if fast else (False,):

@@ -1,7 +1,7 @@
-"""The operators of `torch.ops.tiletune`, and the way to them.
+"""Registers the `torch.ops.tiletune` operators, and routes each call to a kernel or to PyTorch.
 
 An eager call skips PyTorch's dispatcher, which would cost several microseconds. A call that is
-being compiled or traced goes through it, and ends in the same place.
+being compiled or traced goes through the registered operator. Both end in `eager.run`.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,17 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
-from torch.compiler import is_dynamo_compiling
 
 from tiletune.errors import TiletuneError, require_choice
 from tiletune.serving.dispatcher import BY_NAME, Dispatcher
 from tiletune.serving.pytorch import fallback, infer_problem
 from tiletune.serving.pytorch.eager import Operator, run
+from tiletune.serving.pytorch.suitability import is_traced, suits_kernels
 from tiletune.space.problem import TRIANGLE_CHOICES
 
-PLAIN = (Tensor, torch.nn.Parameter)
-_CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 _LIBRARY = torch.library.Library("tiletune", "DEF")
 OPERATORS: dict[str, Operator] = {}
 
@@ -27,38 +24,32 @@ OPERATORS: dict[str, Operator] = {}
 def call(
     dispatcher: Dispatcher, name: str, tensors: Sequence[Any], options: tuple[Any, ...] = ()
 ) -> Tensor:
-    operator = OPERATORS[name]
-    if not suits_kernels(tensors):
-        output = operator.stock(*tensors, *options)
-        if not torch.compiler.is_compiling():
-            dispatcher.counts["unsuitable"] += 1
-        return output
+    """Computes an operator on any tensors."""
+    if suits_kernels(tensors):
+        return call_suitable(dispatcher, name, tensors, options)
+    output = OPERATORS[name].fallback(*tensors, *options)
+    count_unsuitable(dispatcher)
+    return output
+
+
+def call_suitable(
+    dispatcher: Dispatcher, name: str, tensors: Sequence[Any], options: tuple[Any, ...] = ()
+) -> Tensor:
+    """Computes an operator on tensors that have passed `suits_kernels`."""
     if is_traced():
         registered: Callable[..., Tensor] = getattr(torch.ops.tiletune, name)
         return registered(dispatcher.name, *tensors, *options)
-    return run(dispatcher, operator, tensors, options)
+    return run(dispatcher, OPERATORS[name], tensors, options)
 
 
-def is_traced() -> bool:
-    return bool(is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing())
-
-
-def suits_kernels(tensors: Sequence[Tensor | None]) -> bool:
-    """Kernels see only memory: no gradients, no casts, and nothing that a subclass would add."""
-    cast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else None
-    for tensor in tensors:
-        if tensor is not None and (
-            (type(tensor) not in PLAIN and not isinstance(tensor, _STAND_INS))
-            or (tensor.requires_grad and torch.is_grad_enabled())
-            or tensor.layout is not torch.strided
-            or tensor.is_nested
-            or (cast is not None and tensor.dtype != cast and tensor.dtype in _CASTABLE)
-        ):
-            return False
-    return True
+def count_unsuitable(dispatcher: Dispatcher) -> None:
+    """Counts a call that was left to PyTorch. A compiled graph cannot keep the count."""
+    if not torch.compiler.is_compiling():
+        dispatcher.counts["unsuitable"] += 1
 
 
 def check_trmm(a: Tensor, b: Tensor, side: str, fill: str, diag: str) -> None:
+    """Refuses options or shapes that do not make a TRMM."""
     for key, value in (("side", side), ("fill", fill), ("diag", diag)):
         require_choice(key, value, TRIANGLE_CHOICES[key])
     if b.dim() != 2 or a.shape != (b.shape[0 if side == "left" else 1],) * 2:
@@ -71,7 +62,7 @@ def check_trmm(a: Tensor, b: Tensor, side: str, fill: str, diag: str) -> None:
 def define(
     name: str, schema: str, body: Callable[..., Tensor], fake: Callable[..., Tensor]
 ) -> None:
-    """Add an operator, whose first argument names a loaded bundle."""
+    """Registers an operator. Its first argument is the name of a loaded bundle."""
 
     def named(bundle: str, *arguments: Any) -> Tensor:
         if (dispatcher := BY_NAME.get(bundle)) is None:
@@ -103,10 +94,6 @@ def _product_like(a: Tensor, b: Tensor, *rest: object) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[-1]), dtype=dtype)
 
 
-_STAND_INS = (
-    torch._subclasses.fake_tensor.FakeTensor,
-    torch._subclasses.functional_tensor.FunctionalTensor,
-)
 _SCALED = "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b"
 
 _add(
