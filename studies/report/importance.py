@@ -30,7 +30,7 @@ def find_importance(trials: Sequence[Entry]) -> Importance:
     if len(timed) < LEAST_TRIALS:
         return Importance({}, f"This needs {LEAST_TRIALS} timed trials, and has {len(timed)}.")
     columns = {}
-    for name in timed[0][0]:
+    for name in dict.fromkeys(name for axes, _ in timed for name in axes):
         values = [axes.get(name) for axes, _ in timed]
         order = sorted(set(values), key=lambda v: (v if isinstance(v, int) else -1, str(v)))
         if len(order) > 1:

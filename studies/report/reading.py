@@ -39,6 +39,7 @@ class Entry:
     time_high_us: float | None
     roofline_share: float | None
     baseline_us: float | None
+    outdated: bool = False
 
     @property
     def speedup(self) -> float | None:
@@ -131,7 +132,7 @@ def _contents(table: pa.Table, path: Path) -> tuple[dict[str, str], list[tuple[P
         described = json.loads(table.schema.metadata[ENVIRONMENT_KEY.encode()])
         environment = {key: str(value) for key, value in dict(described).items()}
         rows = [(Problem.from_row(row), row) for row in table.to_pylist()]
-        return environment, [(problem, _entry(problem, row)) for problem, row in rows]
+        return environment, [(problem, _entry(row)) for problem, row in rows]
     except (KeyError, TypeError, ValueError, TiletuneError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise TiletuneError(
@@ -140,10 +141,10 @@ def _contents(table: pa.Table, path: Path) -> tuple[dict[str, str], list[tuple[P
         ) from None
 
 
-def _entry(problem: Problem, row: Mapping[str, Any]) -> Entry:
-    """An axis is a field of the configuration that has a column, and is not the problem's."""
-    given = {"family", *problem.to_row()}
-    config = dict(json.loads(row["config"]))
+def _entry(row: Mapping[str, Any]) -> Entry:
+    """The axes' columns lie between `family` and `config`. Those of other families are null."""
+    names, config = list(row), dict(json.loads(row["config"]))
+    axes = names[names.index("family") + 1 : names.index("config")]
     measured = row if row["measured"] else {}
     numbers = {name: measured.get(name) for name in _NUMBERS}
     for name, value in numbers.items():
@@ -155,8 +156,9 @@ def _entry(problem: Problem, row: Mapping[str, Any]) -> Entry:
         family=str(row["family"]),
         kernel=str(row["kernel"]),
         config=row["config"],
-        axes={name: config[name] for name in row if name in config and name not in given},
+        axes={n: config.get(n, row[n]) for n in axes if n in config or row[n] is not None},
         **{key: row.get(key) for key in ("registers", "spill_bytes", "trial", "status", "message")},
         **{key: measured.get(key) for key in ("throttle", "baseline", "error")},
         **numbers,
+        outdated=bool(row.get("outdated")),
     )

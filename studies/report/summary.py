@@ -6,6 +6,8 @@ from xml.etree.ElementTree import Element
 from tiletune.studies.report.markup import counted, percent, ratio, tag
 from tiletune.studies.report.reading import Run
 
+MOST_NAMED = 5
+
 
 def header(run: Run) -> Element:
     arch = run.environment.get("arch", "GPU")
@@ -22,7 +24,20 @@ def header(run: Run) -> Element:
         device = run.environment.get("device", "a GPU that was not recorded")
         setting = f"{problems}; {arch} kernels, tried on {device}."
         below = tag("div.cards", *_cards(run))
-    return tag("header", tag("h1", tag("span", "tiletune "), run.name), tag("p", setting), below)
+    title = tag("h1", tag("span", "tiletune "), run.name)
+    return tag("header", title, tag("p", setting), _outdated(run), below)
+
+
+def _outdated(run: Run) -> Element | None:
+    labels = [case.label for case in run.cases if case.winner and case.winner.outdated]
+    if not labels:
+        return None
+    return tag(
+        "p.warning",
+        tag("b", f"{counted(len(labels), 'problem')} not timed since an upgrade: "),
+        "; ".join(labels[:MOST_NAMED]) + "; and more" * (len(labels) > MOST_NAMED),
+        ". Run the same command again to verify and time their winners.",
+    )
 
 
 def _cards(run: Run) -> list[Element]:
@@ -33,7 +48,7 @@ def _cards(run: Run) -> list[Element]:
         cards.append(_card(ratio(mean), "speed-up", spread if several else None))
         without = len(run.cases) - len(speedups)
         won = f"{sum(speedup > 1 for speedup in speedups):,} of {len(speedups):,}"
-        remark = f"{without:,} not compared" if without else "timed in turns with it"
+        remark = f"{without:,} not compared" if without else "timed alternately with it"
         cards.append(_card(won, "beat the baseline", remark))
     winners = [case.winner for case in run.cases if case.winner]
     if shares := [winner.roofline_share for winner in winners if winner.roofline_share]:

@@ -16,6 +16,7 @@ from tiletune.studies.storage.store import Store, read_histories
 
 psycopg = pytest.importorskip("psycopg")
 __all__ = ["database"]
+pytestmark = pytest.mark.slow
 
 PROBLEM = Problem.experts(256, 1024, 512, 16, name="'; DROP TABLE trials; --")
 
@@ -64,7 +65,7 @@ def test_a_folder_moves_into_a_database_unless_they_disagree(database, tmp_path)
         search(tmp_path / "a", database, 5)
 
 
-def test_each_environment_has_its_own_studies_and_its_own_lock(database, tmp_path):
+def test_each_gpu_has_its_own_studies_and_its_own_lock(database, tmp_path):
     search(tmp_path / "a", database, 4)
     said = []
     with connect(database):
@@ -73,6 +74,18 @@ def test_each_environment_has_its_own_studies_and_its_own_lock(database, tmp_pat
         other = ENVIRONMENT | {"device": "another GPU"}
         assert search(tmp_path / "b", database, 4, environment=other, note=said.append) == 4
     assert "device was a made-up GPU and is another GPU" in said[0]
+
+
+def test_a_new_driver_goes_on_in_the_same_database_with_the_old_times_apart(database, tmp_path):
+    old, new = ENVIRONMENT | {"driver": "12.8"}, ENVIRONMENT | {"driver": "13.0"}
+    search(tmp_path / "a", database, 4, environment=old)
+    search(tmp_path / "b", database, 3, environment=new)
+    assert search(tmp_path / "a", database, 3, environment=new) == 0
+    (history,) = read_histories(tmp_path / "a")
+    assert [(h.environment, len(h.screened)) for h in (*history.earlier, history)] == [
+        (old, 4),
+        (new, 3),
+    ]
 
 
 def test_a_lost_connection_stops_the_run_and_loses_nothing(database, tmp_path):

@@ -4,7 +4,6 @@ import itertools
 import json
 import shutil
 import sys
-import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from kills import survive
+from runs import wait_until
 from synthetic import ENVIRONMENT, SyntheticEvaluator, run_synthetic
 
 import tiletune
@@ -28,6 +28,7 @@ EXPERTS = Problem.experts(256, 1024, 512, 16)
 KEPT = sorted((Path(__file__).parents[1] / "fixtures").glob("format-*/study.journal"))
 
 
+@pytest.mark.slow
 def test_a_journal_torn_anywhere_resumes_with_every_trial_once(tmp_path):
     run_synthetic(tmp_path, [EXPERTS], trials=4, sampler="random")
     (whole,), journal = read_histories(tmp_path), tmp_path / "study.journal"
@@ -57,22 +58,57 @@ def _paths(value, path=()):
             yield from _paths(value[key], (*path, key))
 
 
-@settings(suppress_health_check=list(HealthCheck))
-@given(st.data())
-def test_any_damaged_value_is_harmless_or_refused(tmp_path, data):
-    lines = KEPT[-1].read_text().splitlines()
+DAMAGE = [None, -1, 0, 1, 99, 10**30, 0.5, "../x", [], {}, [[]]]
+
+
+def _damage(journal, data, spared=lambda path: False):
+    """The text of a journal in which one value was replaced."""
+    lines = journal.read_text().splitlines()
     number = data.draw(st.integers(0, len(lines) - 1))
     place = entry = json.loads(lines[number])
-    *parents, key = data.draw(st.sampled_from(list(_paths(entry))))
+    *parents, key = data.draw(st.sampled_from([p for p in _paths(entry) if not spared(p)]))
     for parent in parents:
         place = place[parent]
-    place[key] = data.draw(st.sampled_from([None, -1, 0, 99, 10**30, 0.5, "../x", [], {}, [[]]]))
+    place[key] = data.draw(st.sampled_from(DAMAGE))
     lines[number] = json.dumps(entry)
-    (tmp_path / "study.journal").write_text("\n".join(lines) + "\n")
+    return "\n".join(lines) + "\n"
+
+
+def _assert_refused_or_same_winners(sound, damaged, folder, columns):
+    (folder / "study.journal").write_text(damaged)
     try:
-        assert replay(tmp_path).num_rows <= 2
+        found = tables.best_table(read_histories(folder))
     except TiletuneError as error:
         assert "damaged" in str(error) or "format version" in str(error)
+    else:
+        expected = tables.best_table(read_histories(sound))
+        assert found.select(columns).to_pylist() == expected.select(columns).to_pylist()
+
+
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory):
+    run_synthetic(folder := tmp_path_factory.mktemp("sound"), [EXPERTS], 5, sampler="random")
+    return folder
+
+
+@settings(suppress_health_check=list(HealthCheck), max_examples=150)
+@given(st.data())
+def test_a_damaged_value_is_refused_or_changes_no_winner_and_no_time(sound, tmp_path, data):
+    damaged = _damage(sound / "study.journal", data)
+    columns = ["m", "n", "k", "config", "kernel", "kernel_hash", "time_us", "speedup"]
+    _assert_refused_or_same_winners(sound, damaged, tmp_path, columns)
+
+
+@settings(suppress_health_check=list(HealthCheck), max_examples=150)
+@given(st.data())
+def test_nor_does_it_change_a_winner_in_a_journal_without_checksums(tmp_path, data):
+    """Without a checksum, nothing can tell a final's time from another possible time."""
+
+    def is_final_time(path):
+        return "finals" in path and ("drift" in path or "samples_us" in path[:-1])
+
+    damaged = _damage(KEPT[0], data, spared=is_final_time)
+    _assert_refused_or_same_winners(KEPT[0].parent, damaged, tmp_path, ["m", "n", "k", "config"])
 
 
 def test_the_tables_follow_a_run_that_is_still_going(tmp_path, monkeypatch):
@@ -80,8 +116,7 @@ def test_the_tables_follow_a_run_that_is_still_going(tmp_path, monkeypatch):
 
     class Watching(SyntheticEvaluator):
         def compare(self, problem, configs):
-            while not (tmp_path / "best.parquet").exists():
-                threading.Event().wait(0.01)
+            wait_until((tmp_path / "best.parquet").exists, seconds=30)
             self.seen = pd.read_parquet(tmp_path / "best.parquet")
             return super().compare(problem, configs)
 
@@ -108,6 +143,7 @@ def _interrupt_at(moment):
         sys.setprofile(None)
 
 
+@pytest.mark.slow
 def test_wherever_a_change_is_interrupted_the_tables_are_the_journals(tmp_path):
     run_synthetic(tmp_path / "source", [EXPERTS], trials=2, sampler="random")
     write_recording(read_histories(tmp_path / "source"), source := tmp_path / f"source{SUFFIX}")
@@ -130,6 +166,7 @@ def test_wherever_a_change_is_interrupted_the_tables_are_the_journals(tmp_path):
     assert states == {(1, 0), (2, 0), (2, 1)}
 
 
+@pytest.mark.slow
 def test_threads_share_a_store(tmp_path):
     problems = [Problem.experts(m, 1024, 512, 16) for m in range(16, 144, 16)]
     evaluators = [SyntheticEvaluator() for _ in range(4)]
@@ -139,6 +176,7 @@ def test_threads_share_a_store(tmp_path):
     assert len(saved) == 80
 
 
+@pytest.mark.slow
 def test_a_kill_at_a_random_moment_loses_and_doubles_nothing(tmp_path):
     problems = [Problem.experts(m, 1024, 512, 16) for m in range(16, 112, 16)]
     run_synthetic(tmp_path / "source", problems, trials=60, sampler="random")
@@ -156,13 +194,15 @@ def test_a_study_without_a_trial_does_not_bind_the_folder(tmp_path):
 
 
 def test_a_damaged_table_is_named_and_rebuilt(tmp_path):
-    run_synthetic(tmp_path, [EXPERTS], trials=3)
+    run_synthetic(tmp_path, [EXPERTS], trials=3, sampler="random")
     table = tmp_path / "best.parquet"
     table.write_bytes(table.read_bytes()[:500])
     with pytest.raises(TiletuneError, match="tune replay"):
         tiletune.load(tmp_path)
+    broken = table.read_bytes()
     replay(tmp_path)
     assert tiletune.load(tmp_path).lookup(EXPERTS)["measured"]
+    assert (tmp_path / "best.parquet.damaged-1").read_bytes() == broken
 
 
 @pytest.mark.parametrize("journal", KEPT, ids=lambda path: path.parent.name)
