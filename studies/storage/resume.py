@@ -1,13 +1,12 @@
 """Deciding, for each study in a folder, whether a run can add to it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 
 from tiletune.codegen.cache import content_hash
 from tiletune.errors import TiletuneError
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
-from tiletune.space.families import FAMILIES, config_from_key
+from tiletune.space.families import FAMILIES
 from tiletune.space.problem import Problem
 from tiletune.space.target import Hardware
 from tiletune.studies.records import History
@@ -34,11 +33,11 @@ def open_studies(
         TiletuneError: The user asks for another space than before. Nothing was changed.
     """
     last = {p: s[-1] for p, s in store.generations.items() if s[-1].history.screened}
-    hash_now = cache(lambda key: kernel_hash(config_from_key(key)))
+    hashes: dict[str, str] = {}
     outdated: dict[Problem, str] = {}
     for problem, study in last.items():
         changes = other_software(study.history.environment, environment)
-        changes = changes or _changed_kernel(study.history, hash_now)
+        changes = changes or _changed_kernel(study.history, kernel_hash, hashes)
         if not changes and problem in spaces:
             changes = _changed_space(store, study, spaces[problem])
         if changes:
@@ -79,15 +78,21 @@ def describe_spaces(spaces: Sequence[Space]) -> dict[str, str]:
     return described
 
 
-def _changed_kernel(history: History, hash_now: Callable[[str], str]) -> str:
-    """Finds what no version number shows: an edited template or header, or another NVRTC."""
-    kernels = (trial.kernel for trial in (*history.screened, *history.gap_trials))
-    for kernel in {kernel.kernel: kernel for kernel in kernels}.values():
+def _changed_kernel(
+    history: History, kernel_hash: Callable[[Config], str], hashes: dict[str, str]
+) -> str:
+    """Finds what no version number shows: an edited template or header, or another NVRTC.
+
+    `hashes` gathers today's hash of each kernel by name, since problems share many kernels.
+    """
+    for kernel in [t.kernel for t in history.screened] + [t.kernel for t in history.gap_trials]:
         if kernel.family not in FAMILIES:  # a user's, which this program has not added
             continue
-        if kernel.known_config is None:
-            return f"the axes of {kernel.family} changed"
-        if hash_now(kernel.config) != kernel.kernel_hash:
+        if kernel.kernel not in hashes:
+            if (config := kernel.known_config) is None:
+                return f"the axes of {kernel.family} changed"
+            hashes[kernel.kernel] = kernel_hash(config)
+        if hashes[kernel.kernel] != kernel.kernel_hash:
             return f"the template, headers or compiler of {kernel.family} changed"
     return ""
 

@@ -44,7 +44,7 @@ def carry_over(
             study.tried_earlier = frozenset(config.key for config in tried)
         if study.history.final is None and working:
             pending.append((study, working))
-        elif problem not in spaces:
+        elif problem not in spaces and study.history.earlier[-1].winner:
             progress.note(
                 f"{problem} keeps its outdated row, since none of its kernels can be built here; "
                 f"tune it again in this folder."
