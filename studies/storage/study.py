@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 from optuna.distributions import BaseDistribution
-from optuna.trial import FrozenTrial, TrialState, create_trial
+from optuna.trial import TrialState, create_trial
 
 from tiletune.errors import TiletuneError
 from tiletune.formats.run_folder import JOURNAL_FILE
@@ -31,7 +31,6 @@ class Study:
 
     def __init__(self, name: str, stored: StoredStudy, writer: Writer) -> None:
         self._name, self._writer = name, writer
-        self._trials = list(stored.trials)
         self.tried_earlier: frozenset[str] = frozenset()
         try:
             self.header = decoding.decode_header(stored.attributes[decoding.HEADER])
@@ -49,19 +48,6 @@ class Study:
             return len(trials)
         return len(trials) + len(self.tried_earlier - {trial.kernel.config for trial in trials})
 
-    def frozen_trials(self) -> list[FrozenTrial]:
-        """The stored trials in order, for `optuna.Study.add_trials`. They omit our records."""
-        try:
-            return [
-                _finished(trial.params, trial.distributions, record.result)
-                for trial, record in zip(self._trials, self.history.screened, strict=True)
-            ]
-        except decoding.MALFORMED:
-            raise TiletuneError(
-                f"the parameters in the study of {self.history.problem} are damaged; restore it, "
-                f"or use another --out"
-            ) from None
-
     def add_trial(
         self,
         params: Mapping[str, Any],
@@ -70,13 +56,17 @@ class Study:
         result: Result,
     ) -> None:
         """Store a finished trial. `params` and `distributions` are as in an `optuna.Trial`."""
-        record = TrialRecord(len(self._trials), kernel, result)
-        trial = _finished(params, distributions, result)
-        trial.user_attrs = {decoding.RECORD: msgspec.to_builtins(record)}
+        record = TrialRecord(len(self.history.screened), kernel, result)
+        trial = create_trial(
+            state=TrialState.COMPLETE if result.ok else TrialState.FAIL,
+            value=result.score_us if result.ok else None,
+            params=dict(params),
+            distributions=dict(distributions),
+            user_attrs={decoding.RECORD: msgspec.to_builtins(record)},
+        )
         with self._writer() as backends:
             for backend in backends:
                 backend.add_trial(self._name, trial)
-            self._trials.append(trial)
             self.history.screened.append(record)
 
     def add_final(self, final: Final) -> None:
@@ -110,14 +100,3 @@ class Study:
         with self._writer() as backends:
             for backend in backends:
                 backend.set_attribute(self._name, key, msgspec.to_builtins(value))
-
-
-def _finished(
-    params: Mapping[str, Any], distributions: Mapping[str, BaseDistribution], result: Result
-) -> FrozenTrial:
-    return create_trial(
-        state=TrialState.COMPLETE if result.ok else TrialState.FAIL,
-        value=result.score_us if result.ok else None,
-        params=dict(params),
-        distributions=dict(distributions),
-    )

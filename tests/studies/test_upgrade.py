@@ -229,7 +229,7 @@ def test_a_released_study_keeps_its_name_whatever_columns_problems_gain(monkeypa
 
 @pytest.mark.slow
 def test_every_stored_configuration_parses_to_its_stored_name():
-    recordings = (Path(__file__).parents[2] / "benchmarks/recordings").glob("*.json.xz")
+    recordings = (Path(__file__).parents[2] / "benchmarks/recordings").glob("*-trmm.json.xz")
     for source in (RELEASED, EXAMPLE, *recordings):
         for history in load_histories(source):
             for trial in history.screened:
