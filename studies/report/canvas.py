@@ -2,18 +2,16 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from xml.etree import ElementTree
-from xml.etree.ElementTree import Element
 
 import matplotlib.style
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-
-from tiletune.studies.report.markup import tag
 
 INK, MUTED, FAINT, BLUE, RED = "#1c2430", "#5d6878", "#e6e9ee", "#2563c9", "#c8402f"
 PALETTE = (
@@ -36,6 +34,20 @@ _STYLE = {
     "ytick.major.size": 0,
     "xtick.major.pad": 6,
 }
+
+
+LegendKey = tuple[str, str, str]
+"""A mark (dot, ring, line or cross), a colour and a text."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A chart for the page. If there is nothing to draw, the caption says why."""
+
+    title: str
+    caption: str
+    svg: str = ""
+    legend: Sequence[LegendKey] = ()
 
 
 @contextmanager
@@ -68,8 +80,8 @@ def linked_dots(axes: Axes, points: Mapping[str, tuple[float, float]], colour: s
     axes.scatter(xs, ys, s=26, color=colour, zorder=4).set_urls([*points, None])
 
 
-def inline(axes: Axes, name: str, description: str, tips: Mapping[str, str] = {}) -> Element:
-    """The chart as an element. `name` is unique in the page; `tips` has a text for each link."""
+def inline(axes: Axes, name: str, description: str, tips: Mapping[str, str] = {}) -> str:
+    """The chart as SVG markup. `name` is unique in the page; `tips` has a text for each link."""
     drawn = io.StringIO()
     with matplotlib.rc_context({"svg.hashsalt": name}):
         axes.figure.figure.savefig(drawn, format="svg", transparent=True)
@@ -83,19 +95,10 @@ def inline(axes: Axes, name: str, description: str, tips: Mapping[str, str] = {}
             element.attrib.pop("id", None)
         elif element.tag == "a":
             element.attrib.pop("target", None)
-            element.append(tag("title", tips[element.attrib["href"]]))
+            ElementTree.SubElement(element, "title").text = tips[element.attrib["href"]]
         elif element.tag == "text":  # the page's font
             element.set("style", re.sub(r"font(-family)?:[^;]*;?", "", element.get("style", "")))
     for parent in list(root.iter()):
         parent[:] = [child for child in parent if child.tag not in ("metadata", "style")]
-    attributes = {"viewBox": root.attrib["viewBox"], "role": "group", "aria-label": description}
-    return tag("svg", *root, **attributes)
-
-
-def legend(items: Iterable[tuple[str, str, str]]) -> Element:
-    """Each item has a mark (dot, ring, line or cross), a colour and a text."""
-    keys = (
-        tag("li", tag(f"i.{mark}", style=f"color:{colour}"), tag("span", text, title=text))
-        for mark, colour, text in items
-    )
-    return tag("ul.legend", *keys)
+    root.attrib = {"viewBox": root.attrib["viewBox"], "role": "group", "aria-label": description}
+    return ElementTree.tostring(root, "unicode", method="html")

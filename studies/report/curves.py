@@ -2,14 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from xml.etree.ElementTree import Element
 
 import numpy as np
 from matplotlib import ticker
 
 from tiletune.studies.report import canvas
-from tiletune.studies.report.canvas import BLUE, INK, PALETTE, RED
-from tiletune.studies.report.markup import note, panel
+from tiletune.studies.report.canvas import BLUE, INK, PALETTE, RED, Chart
 from tiletune.studies.report.reading import Case
 from tiletune.studies.report.series import Series, series_legend
 
@@ -25,10 +23,11 @@ def progress(case: Case) -> list[float]:
 
 
 def trials_to_near_best(case: Case) -> int | None:
+    """How many trials it took to come within `NEAR_BEST` of the best speed."""
     return next((n for n, share in enumerate(progress(case), 1) if share >= NEAR_BEST), None)
 
 
-def all_curves_panel(series: Sequence[Series]) -> Element | None:
+def all_curves_chart(series: Sequence[Series]) -> Chart | None:
     """Every problem on one chart, if there are several."""
     curves = [(each, progress(case)) for each in series for case in each.cases if case.fastest_us]
     if len(curves) < 2:
@@ -52,13 +51,13 @@ def all_curves_panel(series: Sequence[Series]) -> Element | None:
     caption = (
         f"A line a problem. Their median, in black, reaches {NEAR_BEST:.0%} at trial {reached}."
     )
-    return panel(_TITLE, caption, drawn, series_legend([each for each, _ in curves]))
+    return Chart(_TITLE, caption, drawn, series_legend([each for each, _ in curves]))
 
 
-def curve_panel(case: Case) -> Element:
+def curve_chart(case: Case) -> Chart:
     """One problem's trials, in the order in which they were tried."""
     if (fastest_us := case.fastest_us) is None:
-        return panel(_TITLE, None, note("No trial was timed."))
+        return Chart(_TITLE, "No trial was timed.")
     numbered = list(enumerate(case.trials, start=1))
     keys = [("line", INK, "best so far")]
     with canvas.chart("trials", "\N{MICRO SIGN}s", height=2.5) as axes:
@@ -86,4 +85,4 @@ def curve_panel(case: Case) -> Element:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
         drawn = canvas.inline(axes, case.anchor, "The time of each trial")
     caption = f"Screening times. Within {1 - NEAR_BEST:.0%} of the best at trial "
-    return panel(_TITLE, f"{caption}{trials_to_near_best(case)}.", drawn, canvas.legend(keys))
+    return Chart(_TITLE, f"{caption}{trials_to_near_best(case)}.", drawn, keys)

@@ -1,16 +1,12 @@
-"""Why trials failed."""
+"""Failed trials, grouped by status and by reason."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from xml.etree.ElementTree import Element
+from dataclasses import dataclass
 
 from tiletune.runner.result import Status
-from tiletune.studies.report.markup import counted, note, panel, table, tag
 from tiletune.studies.report.reading import Case, Entry
-
-MOST_REASONS = 6  # for each status
-MOST_CHARACTERS = 600
 
 _MEANINGS: dict[str | None, str] = {
     Status.COMPILE_FAILED: "The compiler refused the kernel.",
@@ -22,39 +18,36 @@ _MEANINGS: dict[str | None, str] = {
     Status.TIMEOUT: "The kernel did not end.",
 }
 
-Failures = list[tuple[Case, Entry]]
+Reason = list[tuple[Case, Entry]]
+"""Trials whose messages differ only in their numbers."""
 
 
-def failure_panels(cases: Sequence[Case]) -> list[Element]:
-    """One for each status, the commonest first."""
-    by_status: dict[str | None, Failures] = defaultdict(list)
+@dataclass(frozen=True)
+class Failures:
+    """The trials with one status. The commonest reason comes first."""
+
+    status: str | None
+    reasons: list[Reason]
+
+    @property
+    def meaning(self) -> str | None:
+        return _MEANINGS.get(self.status)
+
+    @property
+    def trials(self) -> int:
+        return sum(map(len, self.reasons))
+
+
+def group_failures(cases: Sequence[Case]) -> list[Failures]:
+    """The failures of each status, the commonest first."""
+    grouped: dict[str | None, dict[str, Reason]] = defaultdict(lambda: defaultdict(list))
     for case in cases:
         for trial in case.trials:
             if trial.failed:
-                by_status[trial.status].append((case, trial))
-    return [_panel(failures) for failures in sorted(by_status.values(), key=len, reverse=True)]
-
-
-def _panel(failures: Failures) -> Element:
-    """Messages that differ only in their numbers give one reason."""
-    alike: dict[str, Failures] = defaultdict(list)
-    for case, trial in failures:
-        alike[re.sub(r"\d[\w.,+-]*", "0", trial.message or "")].append((case, trial))
-    reasons = sorted(alike.values(), key=len, reverse=True)
-    status = failures[0][1].status
-    rest = sum(map(len, reasons[MOST_REASONS:]))
-    return panel(
-        f"{status}: {counted(len(failures), 'trial')}",
-        _MEANINGS.get(status),
-        table((">Trials", ">Problems", "Message", "First in"), map(_row, reasons[:MOST_REASONS])),
-        note(f"The table of trials has the other {rest:,}.") if rest else None,
-    )
-
-
-def _row(failures: Failures) -> tuple[str, str, Element, Element]:
-    case, trial = failures[0]
-    message = trial.message or "No message was recorded."
-    if len(message) > MOST_CHARACTERS:
-        message = message[:MOST_CHARACTERS] + "\N{HORIZONTAL ELLIPSIS}"
-    where = tag("div", tag("a", case.label, href=f"#{case.anchor}"), tag("small", trial.kernel))
-    return f"{len(failures):,}", f"{len({c for c, _ in failures}):,}", tag("pre", message), where
+                wording = re.sub(r"\d[\w.,+-]*", "0", trial.message or "")
+                grouped[trial.status][wording].append((case, trial))
+    found = [
+        Failures(status, sorted(reasons.values(), key=len, reverse=True))
+        for status, reasons in grouped.items()
+    ]
+    return sorted(found, key=lambda failures: -failures.trials)

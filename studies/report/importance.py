@@ -4,16 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from xml.etree.ElementTree import Element
 
 from sklearn.ensemble import ExtraTreesRegressor
 
-from tiletune.studies.report.markup import bar, counted, note, panel, percent, tag
+from tiletune.studies.report.formatting import counted, percent
 from tiletune.studies.report.reading import Case, Entry
 
 LEAST_TRIALS = 12
 LEAST_EXPLAINED = 0.2  # below this, a ranking would be one of noise
-MOST_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Importance:
 
 
 def find_importance(trials: Sequence[Entry]) -> Importance:
-    """For one family's trials on one problem."""
+    """Each axis's share of the variance in log time, among one family's trials on a problem."""
     timed = [(trial.axes, math.log(trial.time_us)) for trial in trials if trial.time_us]
     if len(timed) < LEAST_TRIALS:
         return Importance({}, f"This needs {LEAST_TRIALS} timed trials, and has {len(timed)}.")
@@ -50,35 +48,26 @@ def find_importance(trials: Sequence[Entry]) -> Importance:
     )
 
 
-def importance_panel(family: str, importance: Importance) -> Element:
-    title = f"Importance of the axes of {family}"
-    return panel(title, importance.remark, _bars(importance.shares) if importance.shares else None)
-
-
-def mean_importance_panel(found: Mapping[Case, Mapping[str, Importance]]) -> Element:
-    """The mean over the problems of each kind, for each family."""
+def mean_importance(found: Mapping[Case, Mapping[str, Importance]]) -> list[Importance]:
+    """The mean for each family and kind of problem, which its `remark` names."""
     grouped: dict[str, list[dict[str, float]]] = defaultdict(list)
     for case, families in found.items():
         for family, importance in families.items():
             if importance.shares:
                 grouped[f"{family}, {case.problem.kind}"].append(importance.shares)
-    parts = []
+    means = []
     for name, every in grouped.items():
         mean: dict[str, float] = defaultdict(float)
         for shares in every:
             for axis, share in shares.items():
                 mean[axis] += share / len(every)
-        heading = tag("h4", f"{name}: {counted(len(every), 'problem')}")
-        parts.append(tag("div", heading, _bars(mean, MOST_SHOWN if len(grouped) < 3 else 4)))
-    if not parts:
-        return panel("Importance of the axes", None, note("No problem's trials rank the axes."))
-    caption = "Each axis's mean share of the differences in time among the trials."
-    return panel("Importance of the axes", caption, tag("div.columns", *parts))
+        means.append(Importance(dict(mean), f"{name}: {counted(len(every), 'problem')}"))
+    return means
 
 
-def _bars(shares: Mapping[str, float], most: int = MOST_SHOWN) -> Element:
+def largest_shares(shares: Mapping[str, float], most: int) -> list[tuple[str, float]]:
+    """The largest shares in order, and the sum of the rest if there are several."""
     ranked = sorted(shares.items(), key=lambda item: -item[1])
     if len(ranked) > most + 1:
         ranked[most:] = [(f"{len(ranked) - most} others", sum(s for _, s in ranked[most:]))]
-    pairs = ((tag("dt", name), tag("dd", bar(share))) for name, share in ranked)
-    return tag("dl.bars", *(part for pair in pairs for part in pair))
+    return ranked

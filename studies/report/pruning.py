@@ -3,34 +3,43 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Sequence
-from xml.etree.ElementTree import Element
+from dataclasses import dataclass
 
 from tiletune.space.enumeration import Pruning, Space, enumerate_space
 from tiletune.space.families import FAMILIES
 from tiletune.space.target import TARGETS, Target
-from tiletune.studies.report.markup import bar, counted, panel, percent, table, tag
 from tiletune.studies.report.reading import Case, Run
 
 
-def pruning_panels(run: Run) -> list[Element]:
-    """One for each family that the run drew on."""
+@dataclass(frozen=True)
+class RuleCounts:
+    """One family's kernels, summed over its problems, and the first sentence of each rule."""
+
+    problems: int
+    total: int
+    legal: int
+    removed: Pruning
+    reasons: dict[str, str]
+
+
+def count_pruning(run: Run) -> dict[str, RuleCounts | str]:
+    """The counts for each family that the run drew on, or what is not installed to count them."""
     served: dict[str, list[Case]] = defaultdict(list)
     for case in run.cases:
         for family in case.families:
             served[family].append(case)
-    arch, panels = run.environment.get("arch", "the run's architecture"), []
+    arch = run.environment.get("arch", "the run's architecture")
+    found: dict[str, RuleCounts | str] = {}
     for family, cases in served.items():
         if family in FAMILIES and arch in TARGETS:
-            panels.append(_panel(family, [_space(family, case, TARGETS[arch]) for case in cases]))
+            found[family] = _counts(family, [_space(family, case, TARGETS[arch]) for case in cases])
         else:
-            missing = arch if family in FAMILIES else "this family"
-            remedy = "To count its rules, write the report with the tiletune that made the run."
-            panels.append(panel(family, f"This tiletune does not have {missing}. {remedy}"))
-    return panels
+            found[family] = arch if family in FAMILIES else "this family"
+    return found
 
 
 def _space(name: str, case: Case, target: Target) -> Space:
-    """Trials outside an axis's default values show that the run had other ones."""
+    """The default space, with any other values of an axis that the trials show the run had."""
     family, changed = FAMILIES[name], {}
     for axis, usual in family.axes(case.problem.row_major, target).items():
         tried = dict.fromkeys(e.axes[axis] for e in case.families[name] if axis in e.axes)
@@ -39,7 +48,7 @@ def _space(name: str, case: Case, target: Target) -> Space:
     return enumerate_space(family, case.problem, target, changed)
 
 
-def _panel(name: str, spaces: Sequence[Space]) -> Element:
+def _counts(name: str, spaces: Sequence[Space]) -> RuleCounts:
     removed = Pruning()
     for space in spaces:
         for rule, count in space.pruning.counts.items():
@@ -49,15 +58,4 @@ def _panel(name: str, spaces: Sequence[Space]) -> Element:
         rule.name: (inspect.getdoc(rule.check) or "").partition("\n\n")[0]
         for rule in FAMILIES[name].rules
     }
-    rows = (
-        (
-            tag("code", rule),
-            f"{count:,}",
-            bar(count / total),
-            tag("div", sentences.get(rule), tag("small", f"For example: {removed.examples[rule]}")),
-        )
-        for rule, count in removed.counts.most_common()
-    )
-    caption = f"{legal:,} of {total:,} kernels are legal ({percent(legal / total)})"
-    caption += f", summed over {counted(len(spaces), 'problem')}." if len(spaces) > 1 else "."
-    return panel(name, caption, table(("Rule", ">Removed", "Of the space", "Reason"), rows))
+    return RuleCounts(len(spaces), total, legal, removed, sentences)

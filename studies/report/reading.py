@@ -46,6 +46,13 @@ class Entry:
         return self.baseline_us / self.time_us if self.baseline_us and self.time_us else None
 
     @property
+    def margin(self) -> float | None:
+        """The farther end of the time's 95% interval, as a share of the time."""
+        if not (self.time_us and self.time_low_us and self.time_high_us):
+            return None
+        return max(self.time_us - self.time_low_us, self.time_high_us - self.time_us) / self.time_us
+
+    @property
     def failed(self) -> bool:
         return self.status not in (None, "ok")
 
@@ -68,8 +75,16 @@ class Case:
         return self.winner.speedup if self.winner else None
 
     @property
+    def winner_words(self) -> list[str]:
+        """The words of the winner's name, without the kind of problem and the hash."""
+        if self.winner is None:
+            return []
+        label = self.winner.kernel.removeprefix(f"{self.winner.family}_{self.problem.kind}_")
+        return [self.winner.family, *(label.rpartition("_")[0] or label).split("_")]
+
+    @property
     def fastest_us(self) -> float | None:
-        """In screening. The winner's own time is from the final comparison."""
+        """The best screening time. The winner's own time is from the final comparison."""
         return min((trial.time_us for trial in self.trials if trial.time_us), default=None)
 
     @property
@@ -83,6 +98,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Run:
+    """Everything that a report shows. `name` is that of the run's folder."""
+
     name: str
     environment: dict[str, str]
     cases: tuple[Case, ...]

@@ -4,15 +4,22 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from xml.etree.ElementTree import Element
 
 from matplotlib.axes import Axes
 
 from tiletune.space.problem import Problem
 from tiletune.space.target import TARGETS
 from tiletune.space.workload import traffic_bytes
-from tiletune.studies.report.canvas import INK, MUTED, chart, inline, label_logarithmic, linked_dots
-from tiletune.studies.report.markup import figure, note, panel, percent
+from tiletune.studies.report.canvas import (
+    INK,
+    MUTED,
+    Chart,
+    chart,
+    inline,
+    label_logarithmic,
+    linked_dots,
+)
+from tiletune.studies.report.formatting import figure, percent
 from tiletune.studies.report.reading import Case
 from tiletune.studies.report.series import Series
 
@@ -58,7 +65,8 @@ def find_roof(limits_tflops: dict[Problem, float], device: str) -> Roof:
     return Roof(peak, bandwidth, known)
 
 
-def roofline_panel(series: Sequence[Series], device: str) -> Element:
+def roofline_chart(series: Sequence[Series], device: str) -> Chart:
+    """Each winner and baseline at its arithmetic intensity, under a roof for each type."""
     rates: dict[Case, float] = {}
     limits: dict[str, dict[Problem, float]] = defaultdict(dict)
     tips = {}
@@ -70,7 +78,7 @@ def roofline_panel(series: Sequence[Series], device: str) -> Element:
             reached = f"{figure(rates[case])} TFLOP/s, {percent(winner.roofline_share)} of the roof"
             tips[f"#{case.anchor}"] = f"{case.label}\n{reached}"
     if not rates:
-        return panel(_TITLE, None, note("No problem has a winner that was timed."))
+        return Chart(_TITLE, "No problem has a winner that was timed.")
     roofs: dict[Roof, list[str]] = defaultdict(list)
     for dtype, of_type in limits.items():
         roofs[find_roof(of_type, device)].append(dtype)
@@ -96,11 +104,11 @@ def roofline_panel(series: Sequence[Series], device: str) -> Element:
         label_logarithmic(axes.yaxis)
         drawn = inline(axes, "roofline", _TITLE, tips)
     caption = "Dots are winners and rings baselines, under the GPU's nominal limit."
-    return panel(_TITLE, caption, drawn)
+    return Chart(_TITLE, caption, drawn)
 
 
 def _draw_roof(axes: Axes, roof: Roof, label: str, left: float, right: float) -> list[float]:
-    """Returns the heights that it drew at."""
+    """Draw a roof between two intensities, and return the heights of its corners."""
     start, end = max(left, roof.known[0]), min(right, roof.known[1])
     xs = [start, min(max(roof.knee, start), end), end]
     ys = [roof.tflops(x) for x in xs]

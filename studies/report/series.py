@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from xml.etree.ElementTree import Element
 
 from tiletune.space.problem import KINDS, apart_from_m
-from tiletune.studies.report.canvas import PALETTE, legend
+from tiletune.studies.report.canvas import PALETTE, LegendKey
 from tiletune.studies.report.reading import Case
 
 
@@ -18,7 +17,7 @@ class Series:
 
 
 def find_series(cases: Sequence[Case]) -> list[Series]:
-    """With more series than colours, a colour stands for a kind of problem."""
+    """Group the problems. With more series than colours, a colour stands for a kind of problem."""
     grouped: dict[Hashable, list[Case]] = defaultdict(list)
     for case in cases:
         grouped[apart_from_m(case.problem)].append(case)
@@ -33,8 +32,9 @@ def find_series(cases: Sequence[Case]) -> list[Series]:
     return found
 
 
-def series_legend(series: Sequence[Series]) -> Element:
-    return legend(dict.fromkeys(("dot", each.colour, each.label) for each in series))
+def series_legend(series: Sequence[Series]) -> list[LegendKey]:
+    """A key for each colour."""
+    return list(dict.fromkeys(("dot", each.colour, each.label) for each in series))
 
 
 def _label(members: Sequence[Case]) -> str:

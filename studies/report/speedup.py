@@ -1,22 +1,30 @@
 """The chart of speed-up over m."""
 
 from collections.abc import Sequence
-from xml.etree.ElementTree import Element
 
 from matplotlib import ticker
 
-from tiletune.studies.report.canvas import MUTED, RED, chart, inline, label_logarithmic, linked_dots
-from tiletune.studies.report.markup import counted, note, panel, ratio
+from tiletune.studies.report.canvas import (
+    MUTED,
+    RED,
+    Chart,
+    chart,
+    inline,
+    label_logarithmic,
+    linked_dots,
+)
+from tiletune.studies.report.formatting import counted, ratio
 from tiletune.studies.report.series import Series
 
 _TITLE = "Speed-up over m"
 
 
-def speedup_panel(series: Sequence[Series]) -> Element:
+def speedup_chart(series: Sequence[Series]) -> Chart:
+    """A line for each series, through the speed-ups of its problems."""
     cases = [case for each in series for case in each.cases]
     speedups = {case: case.speedup for case in cases if case.speedup}
     if not speedups:
-        return panel(_TITLE, None, note("No problem has a baseline to compare with."))
+        return Chart(_TITLE, "No problem has a baseline to compare with.")
     with chart("m", "baseline's time over the winner's") as axes:
         for each in series:
             if shown := [case for case in each.cases if case in speedups]:
@@ -38,4 +46,4 @@ def speedup_panel(series: Sequence[Series]) -> Element:
     caption = "Above the dashed line, the winner beats the baseline."
     if missing := len(cases) - len(speedups):
         caption += f" Left out: {counted(missing, 'problem')} with no baseline."
-    return panel(_TITLE, caption, drawn)
+    return Chart(_TITLE, caption, drawn)
