@@ -91,7 +91,7 @@ class Store:
     ) -> Study:
         """The problem's study to go on with. It holds no time from other software than this."""
         with self._writer():  # even a run with nothing left to do writes its tables afresh
-            *_, last = self.generations.get(problem) or [None]
+            last = next(reversed(self.generations.get(problem, [])), None)
             if (
                 last is None
                 or not last.history.screened

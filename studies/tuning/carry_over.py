@@ -123,7 +123,7 @@ def _time_again(
             progress.trials_cost_s += result.cost_s
         if not (chosen := finalists(history)):
             return
-        rivals = [config for trial in chosen if (config := trial.kernel.known_config)]
+        rivals = [rival for trial in chosen if (rival := trial.kernel.known_config)]
         comparison = evaluator.compare(history.problem, rivals)
         numbers = tuple(trial.number for trial in chosen)
         study.add_final(Final(len(history.screened), numbers, comparison, converged=converged))

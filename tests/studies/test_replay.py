@@ -15,6 +15,8 @@ from tiletune.studies.search.progress import Progress
 from tiletune.studies.search.strategy import SAMPLERS, Strategy
 from tiletune.studies.storage.archive import EXAMPLE, load_histories, write_recording
 
+pytestmark = pytest.mark.slow
+
 PROBLEMS = [Problem.gemm(48, 4096, 4096), Problem.experts(256, 1024, 512, 16)]
 
 

@@ -36,6 +36,8 @@ from tiletune.studies.report.roofline import find_roof, intensity
 from tiletune.studies.report.series import find_series
 from tiletune.studies.storage.store import lock_folder
 
+pytestmark = pytest.mark.slow  # Matplotlib takes about a second for a page
+
 SMALL = Problem.gemm(64, 512, 256)
 TIMES = "\N{MULTIPLICATION SIGN}"
 

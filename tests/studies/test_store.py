@@ -91,6 +91,7 @@ def sound(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=list(HealthCheck), max_examples=150)
 @given(st.data())
 def test_a_damaged_value_is_refused_or_changes_no_winner_and_no_time(sound, tmp_path, data):
@@ -99,6 +100,7 @@ def test_a_damaged_value_is_refused_or_changes_no_winner_and_no_time(sound, tmp_
     _assert_refused_or_same_winners(sound, damaged, tmp_path, columns)
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=list(HealthCheck), max_examples=150)
 @given(st.data())
 def test_nor_does_it_change_a_winner_in_a_journal_without_checksums(tmp_path, data):

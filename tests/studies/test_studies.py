@@ -40,6 +40,7 @@ def test_the_final_chooses_the_winner_and_failures_never_win(tmp_path):
     assert (failed["message"] == "made to fail").all()
 
 
+@pytest.mark.slow
 def test_the_row_says_when_cublas_is_faster(tmp_path, tune):
     run_synthetic(tmp_path / "out", [GEMM], evaluator=SyntheticEvaluator(baseline_us=5.0))
     assert table(tmp_path / "out", "best")["baseline_faster"].all()
@@ -54,6 +55,7 @@ def test_finalists_that_fail_late_give_way_to_the_next(tmp_path):
     assert table(tmp_path, "best")["config"][0] in [config.key for config in second]
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_where_it_stopped(tmp_path):
     whole = run_synthetic(tmp_path / "whole", [GEMM, EXPERTS])
     cut = SyntheticEvaluator(stop_after=27)
@@ -112,6 +114,7 @@ def test_a_folder_serves_one_run_at_a_time(tmp_path):
         Store(tmp_path)
 
 
+@pytest.mark.slow
 def test_replay_rebuilds_the_tables_from_the_journal_alone(tmp_path):
     run_synthetic(tmp_path / "run", [GEMM, EXPERTS])
     before = {name: table(tmp_path / "run", name) for name in ("best", "trials")}
