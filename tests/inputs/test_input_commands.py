@@ -56,7 +56,7 @@ def test_a_model_gives_dense_and_grouped_problems_to_one_run(asked, tmp_path):
     problems, _ = asked(words)
     assert problems == read(SPARSE | {"vocab_size": 1024}, tokens=(1, 16), tp=2, ep=2).problems
     assert asked(f"{words} --problem grouped --dtype bf16")[0] == [
-        Problem.experts(m, n, k, 2) for n, k in ((192, 512), (512, 96)) for m in (2, 32)
+        Problem.experts(m, n, k, 2) for n, k in ((384, 512), (512, 192)) for m in (2, 32)
     ]
 
 
@@ -72,6 +72,25 @@ def test_alpha_and_beta_replace_a_files_values_only_when_given(asked, tmp_path):
     words = "--shapes list --arch sm80"
     assert asked(words)[0] == [Problem.gemm(16, 64, 64, alpha=2, beta=1)]
     assert asked(f"{words} --alpha 1 --beta 0")[0] == [Problem.gemm(16, 64, 64)]
+
+
+@pytest.mark.slow
+def test_a_model_of_which_only_the_head_is_left_is_no_success(tune, tmp_path):
+    save(tmp_path / "fp8", DENSE | {"quantization_config": {"quant_method": "fp8"}})
+    done = tune("run", "--model", "fp8", "--arch", "sm80", "--tokens", "16")
+    assert done.returncode == 2
+    assert "only lm_head is left" in done.stderr
+    assert "cover 3.1% of the matrix arithmetic" in done.stderr
+    save(tmp_path / "awq", DENSE | {"quantization_config": {"quant_method": "awq", "bits": 3}})
+    assert tune("shapes", "awq").returncode == 1
+
+
+def test_a_llama_is_read_without_importing_pytorch_or_transformers(tune, tmp_path):
+    save(tmp_path / "config.json", DENSE)
+    done = tune("shapes", "config.json", PYTHONPROFILEIMPORTTIME="1")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "tiletune.inputs.model" in imported
+    assert not imported & {"torch", "transformers"}
 
 
 def test_counts_also_go_with_a_shape(asked, tmp_path):

@@ -1,8 +1,20 @@
+"""Models as the built-in reader sees them, with Transformers absent."""
+
+import sys
+
 import pytest
 from input_samples import DENSE, LATENT, SPARSE, read, save
 
 from tiletune import TiletuneError
 from tiletune.inputs.reading import read_problems
+from tiletune.space.problem import SCALES
+
+NOVEL = DENSE | {"model_type": "novel"}
+
+
+@pytest.fixture(autouse=True)
+def without_transformers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
 
 
 def layers(config, *fields, **options):
@@ -37,20 +49,33 @@ def test_tensor_parallelism_copies_kv_heads_once_ranks_outnumber_them():
 
 
 def test_latent_attention_with_dense_routed_and_shared_blocks():
-    assert layers(LATENT, "m", "n", "k", "groups", "weight", tp=2, ep=2) == {
-        "q_a": (10, 96, 512, None, 6),
+    config = LATENT | {"quantization_config": None}
+    assert layers(config, "m", "n", "k", "groups", "weight", tp=2, ep=2) == {
+        "qkv_a": (10, 96 + 40, 512, None, 6),
         "q_b": (10, 4 * 24, 96, None, 6),
-        "kv_a": (10, 40, 512, None, 6),
         "kv_b": (10, 4 * 36, 32, None, 6),
         "o": (10, 512, 4 * 20, None, 6),
         "dense_gate_up": (10, 1280, 512, None, 1),
         "dense_down": (10, 512, 640, None, 1),
-        "gate_up": (20, 192, 512, 2, 5),
-        "down": (20, 512, 96, 2, 5),
+        "gate_up": (20, 384, 512, 2, 5),
+        "down": (20, 512, 192, 2, 5),
         "shared_gate_up": (10, 384, 512, None, 5),
         "shared_down": (10, 512, 192, None, 5),
         "lm_head": (10, 501, 512, None, 1),
     }
+
+
+def test_experts_are_divided_by_one_kind_of_parallelism_and_never_both():
+    assert layers(SPARSE, "k", "groups", tp=2)["down"] == (96, 4)
+    assert layers(SPARSE, "k", "groups", tp=2, ep=2)["down"] == (192, 2)
+
+
+def test_weights_have_the_layout_in_which_transformers_stores_them():
+    config = SPARSE | {"model_type": "gpt_oss"}
+    assert layers(config, "layout")["down"] == ("rr",)
+    assert layers(config, "layout")["o"] == ("rc",)
+    assert layers(config, "layout", layout="rc")["down"] == ("rc",)
+    assert layers(config, "layout", dtype="e4m3")["down"] == ("rc",)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +85,7 @@ def test_latent_attention_with_dense_routed_and_shared_blocks():
         (DENSE | {"head_dim": None, "num_key_value_heads": None}, "qkv", (1536, 512, 6)),
         (DENSE | {"multi_query": True}, "qkv", (640, 512, 6)),
         (DENSE | {"model_type": "gemma3_text"}, "o", (512, 2048, 6)),
-        (DENSE | {"model_type": "qwen3_next", "full_attention_interval": 3}, "qkv", (1280, 512, 2)),
+        (DENSE | {"model_type": "qwen3_5", "full_attention_interval": 3}, "qkv", (5120, 512, 2)),
         ({"model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2}, "up", (256, 64, 2)),
         (LATENT | {"q_lora_rank": None}, "q", (192, 512, 6)),
         (DENSE | {"num_local_experts": 4, "experts_per_token": 1}, "down", (512, 1280, 6)),
@@ -69,9 +94,9 @@ def test_latent_attention_with_dense_routed_and_shared_blocks():
         (SPARSE | {"shared_expert_intermediate_size": 72}, "shared_down", (512, 72, 6)),
         (SPARSE | {"model_type": "llama4_text"}, "shared_down", (512, 192, 6)),
         (
-            SPARSE | {"model_type": "nemotron_h", "hybrid_override_pattern": "ME*EM-"},
-            "up",
-            (192, 512, 2),
+            DENSE | {"model_type": "novel", "rope_theta": 10000, "eos_token_id": 2},
+            "o",
+            (512, 512, 6),
         ),
     ],
     ids=range(13),
@@ -121,8 +146,9 @@ def test_fp8_replaces_the_dtype_of_all_but_the_head(scheme, scales):
 @pytest.mark.parametrize(
     ("scheme", "reason"),
     [
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "block scales"),
-        ({"quant_method": "awq", "bits": 4}, "awq"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "block scales"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128}, "(uint4g128)"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}, "(int4g32)"),
         ({"load_in_4bit": True}, "unnamed quantization"),
         (tensors("block", "group"), "block scales"),
         (tensors("channel", None), "weight-only"),
@@ -147,9 +173,89 @@ def test_other_quantization_is_skipped_until_dtype_replaces_it(scheme, reason):
     ],
 )
 def test_modules_that_were_left_unquantized_keep_the_dtype(exceptions, unquantized):
-    scheme = {"quant_method": "mxfp4", "modules_to_not_convert": exceptions}
+    scheme = {"quant_algo": "NVFP4", "modules_to_not_convert": exceptions}
     found = layers(SPARSE | {"quantization_config": scheme}, "weight")
     assert found == {name: (count,) for name, count in (unquantized | {"lm_head": 1}).items()}
+
+
+FP8 = tensors("channel", "token")["config_groups"]["group_0"]
+INT4 = {"weights": {"type": "int", "num_bits": 4, "group_size": 128}}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtypes"),
+    [
+        (
+            {
+                "config_groups": {
+                    "a": FP8 | {"targets": ["re:.*self_attn.*"]},
+                    "b": INT4 | {"targets": ["Linear"]},
+                }
+            },
+            {"qkv": "e4m3", "o": "e4m3"},
+        ),
+        (
+            {
+                "config_groups": {
+                    "a": INT4 | {"targets": [r"re:.*block_sparse_moe\.experts\.\d+\."]}
+                }
+            },
+            {"qkv": "f16", "o": "f16"},
+        ),
+        ({"quant_method": "mxfp4"}, {"qkv": "f16", "o": "f16"}),
+        (
+            {"quant_algo": "NVFP4", "ignore": ["re:.*(vision_tower|o_proj)", "mtp.layers.*"]},
+            {"o": "f16"},
+        ),
+        (
+            {
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {
+                    "model.language_model.layers.*.self_attn.o_proj": {"quant_algo": "FP8"},
+                    "*.experts": {"quant_algo": "NVFP4"},
+                },
+            },
+            {"qkv": "f16", "o": "e4m3"},
+        ),
+        (
+            {"quant_method": "gptq", "bits": 4, "dynamic": {"-:.*attn.*": {}}},
+            {"qkv": "f16", "o": "f16"},
+        ),
+        (
+            {"quant_method": "gptq", "bits": 4, "ignore": ["q_proj"]},
+            {"q": "f16"},
+        ),
+    ],
+    ids=range(7),
+)
+def test_each_module_has_the_format_that_the_checkpoint_gives_it(scheme, dtypes):
+    config = SPARSE | {"quantization_config": scheme, "head_dim": 32}
+    found = layers(config, "dtype")
+    assert found == {name: (dtype,) for name, dtype in (dtypes | {"lm_head": "f16"}).items()}
+
+
+def test_block_scaled_fp8_is_listed_if_a_problem_can_have_block_scales():
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    found = layers(DENSE | {"quantization_config": scheme}, "dtype", "scales")
+    assert found.get("qkv") == (("e4m3", "block") if "block" in SCALES else None)
+
+
+def test_the_covered_share_of_the_arithmetic():
+    def described(config, **options):
+        reading = read(config, **options)
+        return reading.models[0].describe(reading.problems)
+
+    assert "cover 100% " in described(SPARSE, tp=2, counts=[1, 2, 3, 4])
+    experts, others = 6 * 2 * 3 * 192, 6 * (768 + 512) + 1001
+    assert f"cover {1000 * experts // (experts + others) / 10}% " in described(
+        SPARSE, kind="grouped"
+    )
+    assert "whose sizes are known" in described(DENSE | {"layer_types": ["mamba", "attention"]})
+
+
+def test_a_size_that_a_known_architecture_does_not_have_is_named():
+    reading = read(DENSE | {"expert_total": 8})
+    assert [skip.place for skip in reading.skipped] == ["expert_total"]
 
 
 def test_a_folder_gives_its_config_and_the_quantization_beside_it(tmp_path):
@@ -173,12 +279,18 @@ def test_layers_of_unknown_size_are_listed():
         (DENSE | {"hidden_size": "wide"}, {}, "hidden_size is 'wide'"),
         (DENSE | {"intermediate_size": [1, 2]}, {}, "differs by layer"),
         (DENSE | {"num_hidden_layers": 10**9}, {}, "more than 2,048 layers"),
-        (DENSE | {"expert_total": 8}, {}, "add num_experts"),
+        (
+            NOVEL | {"wings": 8, "use_gate": True},
+            {},
+            r"sizes: wings, use_gate; .*\.\[transformers\]",
+        ),
+        (NOVEL | {"hidden_act": "gelu"}, {}, "may be a gate or none"),
+        (DENSE | {"quantization_config": {"ignore": ["re:("]}}, {}, "cannot be matched"),
         (DENSE | {"is_encoder_decoder": True}, {}, "encoder-decoder"),
         (SPARSE | {"num_experts_per_tok": 5}, {}, "5 of 4 experts"),
-        ({"text_config": {"model_type": "llama"}}, {}, "gives no hidden_size"),
+        ({"text_config": {"model_type": "novel"}}, {}, "gives no hidden_size"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_model_that_cannot_be_read_is_refused(config, options, complaint):
     with pytest.raises(TiletuneError, match=complaint):

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import sys
 
 import pytest
 from hypothesis import given
@@ -16,6 +17,13 @@ json_values = st.recursive(
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from("mnkx"), inner),
     max_leaves=8,
 )
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_transformers():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        yield
 
 
 def assert_read_or_refused(content, **options):

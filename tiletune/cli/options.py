@@ -44,7 +44,10 @@ Tokens = Annotated[
     _option("--tokens", "N,N,...", "A model's tokens in a step; default: 1,16,128,1024."),
 ]
 Tp = Annotated[int, _option("--tp", "N", "A model's ranks of tensor parallelism; default: 1.")]
-Ep = Annotated[int, _option("--ep", "N", "A model's ranks of expert parallelism; default: 1.")]
+Ep = Annotated[
+    int,
+    _option("--ep", "N", "A model's ranks that share its experts, each kept whole; default: 1."),
+]
 ExpertCounts = Annotated[
     Path | None,
     _option("--expert-counts", "FILE", "Recorded rows of each expert, for the routings."),

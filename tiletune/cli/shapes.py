@@ -41,7 +41,7 @@ def shapes(
 
     overrides = {} if dtype is None else {"dtype": dtype}
     reading = read_files(files, problem, tokens, tp, ep, expert_counts, overrides)
-    print("\n".join(describe(reading)), file=sys.stderr)
+    print("\n".join(_report(reading)), file=sys.stderr)
     if not reading.problems:
         print("Nothing is left to tune.", file=sys.stderr)
         raise typer.Exit(1)
@@ -50,6 +50,9 @@ def shapes(
     else:
         rows = [(str(p), f"{p.weight:,.10g}", p.name or "") for p in reading.problems]
         print_grid(("problem", ">weight", "name"), rows)
+    if reading.is_only_a_head:
+        print("Only lm_head is left to tune, and none of the model's layers.", file=sys.stderr)
+        raise typer.Exit(1)
 
 
 def read_files(
@@ -61,6 +64,7 @@ def read_files(
     expert_counts: Path | None,
     overrides: dict[str, Any],
 ) -> "Reading":
+    """Read the files that `--model` and `--shapes` name, with the options that go with them."""
     from tiletune.inputs.model.linear import Sharding
     from tiletune.inputs.reading import Choices, read_problems
 
@@ -69,7 +73,22 @@ def read_files(
 
 
 def describe(reading: "Reading") -> list[str]:
-    """What was assumed, and what was skipped: a line for each reason."""
+    """The lines that `tune run` prints before it tunes the problems of files.
+
+    Raises:
+        TiletuneError: Only a model's output head is left, so a run would gain almost nothing.
+    """
+    if reading.is_only_a_head:
+        refusal = (
+            "only lm_head is left to tune, and none of the model's layers. Give --dtype to tune "
+            "them in another type, or --shape to tune lm_head alone."
+        )
+        raise TiletuneError("\n".join([refusal, *_report(reading)]))
+    return _report(reading)
+
+
+def _report(reading: "Reading") -> list[str]:
+    """What was assumed, what was skipped and why, and how much of each model is covered."""
     places: dict[str, dict[str, None]] = defaultdict(dict)
     for skip in reading.skipped:
         places[skip.reason][skip.place] = None
@@ -77,7 +96,8 @@ def describe(reading: "Reading") -> list[str]:
         f"Skipped {', '.join(_first(list(where), _MOST_PLACES))}: {reason}."
         for reason, where in places.items()
     ]
-    return [*_first(reading.notes, _MOST_LINES), *_first(skipped, _MOST_LINES)]
+    covered = [model.describe(reading.problems) for model in reading.models if reading.problems]
+    return [*_first(reading.notes, _MOST_LINES), *_first(skipped, _MOST_LINES), *covered]
 
 
 def _first(items: list[str], most: int) -> list[str]:

@@ -91,7 +91,7 @@ def _record(row: dict[str, str], complete: bool) -> dict[str, str] | str:
     record |= {"problem": _KINDS[operation], "scales": "tensor"}
     name = plain(row.get("operation", ""))
     if "block" in operation or re.search(r"ue8m0|ue4m3|\dx\d+f32x", name):
-        record["scales"] = "block"
+        record["scales"] = "block of any size"
     if "fastaccum" in name:
         record["fast_accum"] = "true"
     output = "c" if is_missing(row.get("d")) else "d"

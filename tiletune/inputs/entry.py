@@ -17,12 +17,14 @@ class Entry:
         place: Where it is in the file, such as `line 3`.
         problem: All of it but the type, which `precision` has, since `--dtype` may replace it.
         per_token: Whether m is that of one token, to be multiplied by each of `--tokens`.
+        model_share: For a model, the product's share of all its matrix arithmetic.
     """
 
     place: str
     problem: Problem
     precision: Precision = field(default_factory=Precision)
     per_token: bool = False
+    model_share: float | None = None
 
 
 @dataclass(frozen=True)

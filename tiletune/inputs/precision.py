@@ -7,6 +7,7 @@ from functools import lru_cache
 from tiletune.inputs.source import Source
 from tiletune.inputs.values import label, plain
 from tiletune.space.dtypes import DTYPES
+from tiletune.space.problem import SCALES
 
 _SPELLINGS = {
     "f16": "fp16 float16 half r16f f16r h",
@@ -37,12 +38,14 @@ class Precision:
     Attributes:
         dtype: One of ours; None if the file names none, or there is an obstacle.
         scales, fast_accum: As in `Problem`. They count only if the type that is tuned is fp8.
+        weight_format: How B is stored if it is narrower than `dtype`, such as `int4g128`.
         obstacle: Why the problem cannot be tuned in the file's own type.
     """
 
     dtype: str | None = None
     scales: str | None = None
     fast_accum: bool = False
+    weight_format: str | None = None
     obstacle: str | None = None
 
 
@@ -75,6 +78,8 @@ def of_operands(
             return Precision(obstacle=f"no kernel takes the type {name}")
     if first != second:
         return Precision(obstacle=f"no kernel multiplies {first} by {second}")
+    if scales not in (None, *SCALES):
+        return Precision(obstacle=f"{scales} scales are unsupported")
     return Precision(first, scales, fast_accum)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from tiletune import limits
 from tiletune.errors import TiletuneError, require_choice
+from tiletune.inputs import model
+from tiletune.inputs.coverage import Coverage
 from tiletune.inputs.entry import Entry, Skip
 from tiletune.inputs.expert_counts import ExpertCounts
 from tiletune.inputs.formats import read_entries
@@ -53,6 +55,12 @@ class Reading:
     problems: list[Problem] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    models: list[Coverage] = field(default_factory=list)
+
+    @property
+    def is_only_a_head(self) -> bool:
+        """Whether a model's output head is left, and nothing else."""
+        return bool(self.models) and {problem.name for problem in self.problems} == {"lm_head"}
 
 
 def read_problems(paths: Sequence[Path], choices: Choices | None = None) -> Reading:
@@ -73,19 +81,21 @@ def _read_file(path: Path, choices: Choices, reading: Reading, several: bool) ->
     """The file's problems. Its skips and notes are added to `reading`."""
     path = path / "config.json" if path.is_dir() else path
     with located(path):
-        source = Source(path)
+        source, coverage = Source(path), Coverage(path)
         name, entries = read_entries(source, choices.sharding, bool(choices.tokens))
-        for found in _problems(source, entries, choices):
+        for found in _problems(source, entries, choices, coverage):
             if isinstance(found, Skip):
                 place = f"{path} {found.place}" if several else found.place
                 reading.skipped.append(Skip(place, found.reason))
             else:
                 yield found
+    if name == model.NAME:
+        reading.models.append(replace(coverage, is_upper_bound=source.has_unknown_weights))
     reading.notes += [f"Read {path} as {name}.", *(f"  Note: {note}." for note in source.notes)]
 
 
 def _problems(
-    source: Source, entries: Iterable[Entry | Skip], choices: Choices
+    source: Source, entries: Iterable[Entry | Skip], choices: Choices, coverage: Coverage
 ) -> Iterator[Problem | Skip]:
     kinds, skips, per_token = set(), False, False
     known: dict[object, Problem] = {}  # a log repeats a few problems very many times
@@ -104,7 +114,10 @@ def _problems(
                 known[identity] = found
             if isinstance(found, Problem) and entry.per_token:
                 tokens = choices.tokens or DEFAULT_TOKENS
-                yield from (replace(found, m=found.m * count) for count in tokens)
+                for count in tokens:
+                    yield (problem := replace(found, m=found.m * count))
+                    if entry.model_share:
+                        coverage.shares[problem] += entry.model_share / len(tokens)
             else:
                 yield found
         per_token |= entry.per_token
@@ -121,17 +134,23 @@ def _problems(
 
 def _as_chosen(entry: Entry, overrides: Mapping[str, Any]) -> Problem | Skip:
     problem, precision = entry.problem, entry.precision
-    if precision.obstacle and "dtype" not in overrides:
-        return Skip(entry.place, f"{precision.obstacle}; --dtype tunes the shapes in another type")
+    obstacle = precision.obstacle
+    if precision.weight_format:
+        obstacle = f"no kernel takes weight-only quantization ({precision.weight_format})"
+    if obstacle and "dtype" not in overrides:
+        return Skip(entry.place, f"{obstacle}; --dtype tunes the shapes in another type")
+    dtype = DTYPES[overrides.get("dtype", precision.dtype or problem.dtype)]
     changes = {
         name: value
         for name, value in overrides.items()
         if problem.kind in _KINDS_WITH.get(name, ())
     }
+    if entry.model_share and (dtype.is_fp8 or dtype.is_integer):
+        changes.setdefault("layout", "rc")  # quantizers store [n,k], as 8-bit tensor cores need
     if changes:
         problem = replace(problem, **changes)
-    typed: dict[str, Any] = {"dtype": overrides.get("dtype", precision.dtype or problem.dtype)}
-    if DTYPES[typed["dtype"]].is_fp8:
+    typed: dict[str, Any] = {"dtype": dtype.name}
+    if dtype.is_fp8:
         typed |= {n: overrides.get(n, getattr(precision, n)) for n in ("scales", "fast_accum")}
     try:
         return problem if typed == {"dtype": problem.dtype} else replace(problem, **typed)

@@ -160,7 +160,7 @@ def _listed(value: Any, what: str) -> list[Any]:
 def _precision(source: Source, given: Record) -> Precision:
     scales = key(str(given.get("scales", "")))
     scales = _SCALE_WORDS.get(scales, scales)
-    if re.search(r"block|group|mx|vec|\dx\d", scales):
+    if scales not in SCALES and re.search(r"block|group|mx|vec|\dx\d", scales):
         return Precision(obstacle="block scales are unsupported")
     if scales:
         require_choice("scales", scales, SCALES)

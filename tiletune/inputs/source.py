@@ -31,6 +31,7 @@ class Source:
         self.path = path
         self.notes: dict[str, None] = {}
         self.skipped: list[tuple[str, str]] = []
+        self.has_unknown_weights = False  # of a model
         try:
             with path.open("rb") as file:
                 self.content = file.read(limits.FILE_BYTES + 1)

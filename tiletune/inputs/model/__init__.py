@@ -1,17 +1,21 @@
-"""A Hugging Face `config.json`: the products of one forward pass, on one GPU."""
+"""A Hugging Face `config.json`: the products of one forward pass, on one GPU.
 
-from collections import Counter
+Two readers can list a model's weights. The built-in one is quick, and knows few architectures.
+Transformers knows most, but is optional and takes seconds to import.
+"""
+
 from collections.abc import Iterator
 
+from tiletune import limits
+from tiletune.errors import TiletuneError
 from tiletune.inputs.entry import Entry, Skip
-from tiletune.inputs.model.attention import attention
-from tiletune.inputs.model.feed_forward import feed_forward
+from tiletune.inputs.model import builtin, meta_device, modules, size_keys
+from tiletune.inputs.model.architectures import KNOWN
 from tiletune.inputs.model.linear import Linear, Sharding
+from tiletune.inputs.model.products import list_products
 from tiletune.inputs.model.quantization import Quantization
-from tiletune.inputs.model.settings import Settings, find_settings
-from tiletune.inputs.model.stack import find_stack
+from tiletune.inputs.model.settings import NotUnderstood, Settings, find_settings
 from tiletune.inputs.source import Source
-from tiletune.space.problem import Problem
 
 NAME = "a model's configuration"
 
@@ -23,34 +27,40 @@ def recognises(source: Source) -> bool:
 def read(source: Source, sharding: Sharding) -> Iterator[Entry | Skip]:
     settings = find_settings(source.json)
     assert settings is not None
-    stack, quantization = find_stack(source, settings), Quantization(source, settings)
-    if sharding.ep > 1 and not stack.sparse:
+    quantization, found = Quantization(source, settings), _read_weights(source, settings)
+    linears = [each for each in found if isinstance(each, Linear)]
+    experts = max((linear.experts or 0 for linear in linears), default=0)
+    limits.require_within(experts, limits.GROUPS, "experts", "correct the file")
+    if sharding.ep > 1 and not experts:
         source.note("the model has no experts, so --ep changes nothing")
-    for part in (
-        *attention(settings, stack, sharding),
-        *feed_forward(source, settings, stack, sharding),
-        _head(settings, sharding),
-    ):
-        if isinstance(part, Skip):
-            yield part
-            continue
-        for precision, layers in Counter(quantization.of(part)).items():
-            problem = Problem(
-                "gemm" if part.experts is None else "grouped",
-                part.rows_per_token,
-                part.n,
-                part.k,
-                groups=part.experts,
-                bias=part.bias,
-                name=part.name,
-                weight=layers,
-            )
-            yield Entry(part.name, problem, precision, per_token=True)
+    if any(linear.role == "cross_k" for linear in linears):
+        source.note("only the decoder is read, and its cross-attention is listed with m = tokens")
+    source.has_unknown_weights = len(linears) < len(found)
+    yield from list_products(linears, quantization.of, sharding)
+    yield from (each for each in found if isinstance(each, Skip))
 
 
-def _head(settings: Settings, sharding: Sharding) -> Linear | Skip:
-    """Engines pad the vocabulary, so it need not divide evenly."""
-    if (vocabulary := settings.optional("vocab_size")) is None:
-        return Skip("lm_head", "the configuration has no vocab_size")
-    n = -(-vocabulary // sharding.tp)
-    return Linear("lm_head", n, settings.size("hidden_size"), layers=(), modules=())
+def _read_weights(source: Source, settings: Settings) -> list[Linear | Skip]:
+    """Ask Transformers, unless the built-in reader knows the architecture and reads it whole."""
+    is_known, found, doubt = settings.model_type in KNOWN, None, ""
+    try:
+        found = builtin.read_weights(settings)
+    except TiletuneError as error:
+        if is_known and not isinstance(error, NotUnderstood):
+            raise
+        doubt = str(error)
+    whole = found is not None and all(isinstance(each, Linear) for each in found)
+    if found and whole and is_known:
+        return found
+    try:
+        model = meta_device.build_model(source.json, settings)
+    except NotUnderstood as remedy:
+        if found is None:
+            raise TiletuneError(f"{doubt}; {remedy}, or list the shapes in a CSV") from None
+        if not is_known:
+            source.note("the architecture is not a known one, and is read as Llama's by its keys")
+        if not whole:
+            source.note(f"to read more of it, {remedy}")
+        return found
+    ignored = meta_device.ignored_keys(model, settings)
+    return [*modules.read_weights(model), *size_keys.foreign_sizes(ignored, settings.model_type)]

@@ -1,19 +1,19 @@
-"""The type of each of a model's products, from its dtype and its `quantization_config`."""
+"""The number format of each of a model's weights, from its dtype and its `quantization_config`."""
 
-import fnmatch
-import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from tiletune.errors import TiletuneError
 from tiletune.inputs.model.linear import Linear
+from tiletune.inputs.model.module_patterns import ModulePatterns
 from tiletune.inputs.model.settings import Settings
 from tiletune.inputs.precision import Precision, of_operands
 from tiletune.inputs.source import Source, located
 from tiletune.inputs.values import label, plain, shown
 
 _SIDE_FILE = "hf_quant_config.json"  # where TensorRT Model Optimizer keeps it
-_EXCEPTIONS = (
+_EXEMPTIONS = (
     "ignore",
     "ignored_layers",
     "exclude",
@@ -21,35 +21,127 @@ _EXCEPTIONS = (
     "modules_to_not_convert",
     "llm_int8_skip_modules",
 )
-_OTHER_TOWERS = re.compile("vision|visual|audio|mtp")
-_CHOICE = re.compile(r"\((?:\?:)?([^()]*)\)")
-_MOST_CHOICES = 256
+_TARGET_LISTS = ("modules_in_block_to_quantize", "modules_to_convert")
+_SCHEMES_BY_MODULE = ("quantized_layers", "layer_quant_config", "extra_config", "dynamic")
+_BLOCK = [128, 128]
 
 
 class Quantization:
+    """Decides each weight's `Precision`: by the exemptions, then the targets, then the default."""
+
     def __init__(self, source: Source, settings: Settings) -> None:
         if (dtype := settings.get("dtype")) is None or plain(dtype) == "auto":
             source.note("the configuration names no dtype; bf16 is taken unless --dtype is given")
             dtype = "bf16"
-        self._plain = self._quantized = of_operands(dtype, dtype)
-        self._exceptions: list[str] = []
-        if not (given := settings.get("quantization_config") or _side_file(source)):
-            return
+        self._plain = of_operands(dtype, dtype)
+        given = settings.get("quantization_config") or _side_file(source) or {}
         scheme = _section(given, "quantization_config")
-        self._quantized = _precision(scheme) or self._plain
-        for name in _EXCEPTIONS:
-            for pattern in scheme.listed(name) or ():
-                self._exceptions += _globs(source, str(pattern)[:500])
+        targets = list(self._targets(scheme))
+        exempt = (each for name in _EXEMPTIONS for each in scheme.listed(name) or ())
+        self._exempt = ModulePatterns((each, self._plain) for each in exempt)
+        self._targeted = ModulePatterns(targets)
 
-    def of(self, linear: Linear) -> Iterator[Precision]:
-        """The precision in each of its layers. Quantizers leave the output head as it is."""
-        if not linear.layers:
-            yield self._plain
-        for layer in linear.layers:
-            paths = [f"model.layers.{layer}.{module}." for module in linear.modules]
-            globs = (g for g in self._exceptions if _may_name_layer(g, layer))
-            kept = any(fnmatch.filter(paths, glob) for glob in globs)
-            yield self._plain if kept else self._quantized
+        only_targets = any(map(scheme.get, ("config_groups", "quantized_layers", *_TARGET_LISTS)))
+        default = self._plain if only_targets or not given else self._of_scheme(scheme)
+        classes = {str(name): precision for name, precision in reversed(targets)}
+        self._dense = classes.get("Linear", default)
+        of_experts = (x for name, x in classes.items() if name.endswith(("Experts", "MoE")))
+        self._experts = next(of_experts, self._dense)
+        self._head = self._dense if scheme.get("lm_head") is True else self._plain
+        if plain(scheme.get("quant_method")) == "mxfp4":  # gpt-oss's method, for experts alone
+            self._dense = self._plain
+        if "fp4" in plain(settings.get("expert_dtype") or scheme.get("expert_dtype")):
+            self._experts = self._weight_only("mxfp4")
+
+    def of(self, linear: Linear) -> Precision:
+        """The output head is quantized only where the checkpoint names it."""
+        usual = self._experts if linear.experts else self._dense
+        usual = self._head if linear.role == "lm_head" else usual
+        return self._exempt.find(linear) or self._targeted.find(linear) or usual
+
+    def _targets(self, scheme: Settings) -> Iterator[tuple[Any, Precision]]:
+        for group in _section(scheme.get("config_groups") or {}, "config_groups").given.values():
+            if isinstance(group, list):
+                raise TiletuneError("a config group names a preset; save the checkpoint again")
+            group = _section(group, "a config group")
+            precision = self._of_operands(group.get("weights"), group.get("input_activations"))
+            yield from ((name, precision) for name in group.listed("targets") or ["Linear"])
+        for name in _TARGET_LISTS:
+            for entry in scheme.listed(name) or ():
+                for each in entry if isinstance(entry, list) else [entry]:
+                    yield each, self._of_scheme(scheme)
+        shared = {k: v for k, v in scheme.given.items() if not isinstance(v, dict)}
+        for name in _SCHEMES_BY_MODULE:
+            modules = scheme.get(name)
+            for pattern, own in modules.items() if isinstance(modules, dict) else ():
+                precision = self._of_scheme(Settings(shared | _section(own, name).given))
+                if name == "dynamic":  # GPTQModel's expressions, where `-:` exempts
+                    precision = self._plain if pattern.startswith("-:") else precision
+                    pattern = "re:" + pattern.removeprefix("-:").removeprefix("+:")
+                yield pattern, precision
+
+    def _of_scheme(self, scheme: Settings) -> Precision:
+        """A scheme that goes by the name of its method."""
+        named = scheme.get("quant_algo") or scheme.get("qformat_weight")
+        method = plain(named or scheme.get("quant_method") or "unnamed")
+        if block := scheme.get("weight_block_size"):
+            return _block_scaled(block if method == "fp8" else f"{block}, {method}")
+        if method in ("fp8", "fp8_e4m3", "fbgemm_fp8", "fp8_per_channel_per_token"):
+            activations = plain(scheme.get("activation_scheme") or scheme.get("qscheme_act"))
+            static = activations in ("static", "tensor") or plain(named) == "fp8"
+            dtype = scheme.get("fmt") or "e4m3"
+            return of_operands(dtype, dtype, "tensor" if static else "row")
+        if method == "mxfp4":
+            return self._weight_only("mxfp4")
+        if (bits := scheme.optional("bits")) and bits >= 16:
+            return self._plain
+        if bits and method in ("awq", "gptq", "auto-round"):
+            zeros = scheme.get("zero_point") is not False and method == "awq"
+            zeros |= scheme.get("sym") is False
+            return self._weight_only(_integers(bits, zeros, scheme.get("group_size")))
+        only_cache = method in ("unnamed", "modelopt") and scheme.get("kv_cache_quant_algo")
+        if method == "compressed-tensors" or only_cache:
+            return self._plain
+        return Precision(obstacle=f"{label(method)} quantization is unsupported")
+
+    def _of_operands(self, weights: Any, activations: Any) -> Precision:
+        """A scheme of compressed-tensors, which describes each operand."""
+        if weights is None and activations is None:
+            return self._plain
+        b = _section(weights, "weights")
+        if activations is None:
+            group = b.get("group_size")
+            if _number(b) == "float4" and group == 32:
+                return self._weight_only("mxfp4")
+            if _number(b).startswith("float"):
+                return self._weight_only(_number(b))
+            zeros = b.get("symmetric") is False
+            return self._weight_only(_integers(b.size("num_bits"), zeros, group))
+        a = _section(activations, "input_activations")
+        if other := next((x for x in map(_number, (b, a)) if x != "float8"), None):
+            return Precision(obstacle=f"{other} quantization is unsupported")
+        strategies = {plain(operand.get("strategy") or "tensor") for operand in (a, b)}
+        if strategies <= {"tensor", "channel", "token"}:
+            return of_operands("e4m3", "e4m3", "tensor" if strategies == {"tensor"} else "row")
+        return _block_scaled(b.get("block_structure") or f"groups of {b.get('group_size')}")
+
+    def _weight_only(self, weight_format: str) -> Precision:
+        return replace(self._plain, weight_format=weight_format)
+
+
+def _block_scaled(block: object) -> Precision:
+    if block in (_BLOCK, "128x128"):
+        return of_operands("e4m3", "e4m3", "block")
+    return Precision(obstacle=f"block scales ({label(block)}) are unsupported")
+
+
+def _integers(bits: int, zeros: bool, group: object) -> str:
+    """The name of a weight format, such as `int4g128`, or `uint4g128` with zero points."""
+    return f"{'u' * zeros}int{bits}" + (f"g{group}" if isinstance(group, int) and group > 0 else "")
+
+
+def _number(operand: Settings) -> str:
+    return label(f"{plain(operand.get('type') or 'int')}{operand.size('num_bits')}")
 
 
 def _side_file(source: Source) -> Any:
@@ -57,86 +149,11 @@ def _side_file(source: Source) -> Any:
     if source.path.name != "config.json" or not path.is_file():
         return None
     with located(_SIDE_FILE):
-        return _section(Source(path).json, "the file").get("quantization_config")
+        whole_file = _section(Source(path).json, "the file")
+        return whole_file.get("quantization_config") or whole_file.given
 
 
 def _section(value: Any, what: str) -> Settings:
     if not isinstance(value, dict):
         raise TiletuneError(f"{what} is {shown(value)}; it must be a JSON object")
     return Settings(value)
-
-
-def _precision(scheme: Settings) -> Precision | None:
-    """None if nothing is quantized."""
-    method = plain(scheme.get("quant_algo") or scheme.get("quant_method") or "unnamed")
-    if scheme.get("weight_block_size"):
-        return Precision(obstacle=f"block scales ({label(method)}) are unsupported")
-    if method in ("fp8", "fbgemm_fp8", "fp8_per_channel_per_token"):
-        static = plain(scheme.get("activation_scheme")) == "static"
-        static |= method == "fp8" and scheme.get("quant_algo") is not None
-        dtype = scheme.get("fmt") or "e4m3"
-        return of_operands(dtype, dtype, "tensor" if static else "row")
-    if isinstance(groups := scheme.get("config_groups"), dict) and groups:
-        found = {_group_precision(_section(group, "a config group")) for group in groups.values()}
-        mixed = Precision(obstacle="a mixture of quantization schemes is unsupported")
-        return found.pop() if len(found) == 1 else mixed
-    if method == "compressed-tensors" or (
-        method == "unnamed" and scheme.get("kv_cache_quant_algo")
-    ):
-        return None
-    return Precision(obstacle=f"{label(method)} quantization is unsupported")
-
-
-def _group_precision(group: Settings) -> Precision:
-    """One scheme of a compressed-tensors configuration."""
-    if group.get("input_activations") is None:
-        return Precision(obstacle="weight-only quantization is unsupported")
-    strategies = set()
-    for name in ("weights", "input_activations"):
-        operand = _section(group.get(name), name)
-        number = f"{plain(operand.get('type') or 'int')}{operand.size('num_bits')}"
-        if number != "float8":
-            return Precision(obstacle=f"{label(number)} quantization is unsupported")
-        strategies.add(plain(operand.get("strategy") or "tensor"))
-    if not strategies <= {"tensor", "channel", "token"}:
-        return Precision(obstacle="block scales (fp8) are unsupported")
-    return Precision("e4m3", "tensor" if strategies == {"tensor"} else "row")
-
-
-def _globs(source: Source, pattern: str) -> list[str]:
-    """A module's name, glob or `re:` pattern, as globs over `model.layers.N.<module>.`.
-
-    A regular expression from a file is never run, since it can take any time.
-    """
-    if _OTHER_TOWERS.search(pattern):
-        return []
-    if not pattern.startswith("re:"):
-        return [f"*{_from_layers(pattern)}.*"]
-    pending, globs = [pattern.removeprefix("re:")], list[str]()
-    while pending and len(pending) + len(globs) <= _MOST_CHOICES:
-        text = pending.pop()
-        if found := _CHOICE.search(text):
-            pending += [
-                text[: found.start()] + x + text[found.end() :] for x in found[1].split("|")
-            ]
-            continue
-        for choice in text.split("|"):
-            glob = re.sub(r"\.[*+]|\\d[*+]|\[0-9\][*+]", "*", choice.replace(r"\.", "[.]"))
-            glob = glob.replace("[.]", ".").replace(r"\d", "[0-9]").lstrip("^")
-            globs.append(f"*{_from_layers(glob)}*".replace("$*", "."))
-    if pending or any(re.search(r"[\\(){}+?^$]", glob) for glob in globs):
-        source.note(f"the exception {label(pattern)} is not understood, and is not applied")
-        return []
-    return globs
-
-
-def _from_layers(pattern: str) -> str:
-    """Checkpoints differ in what stands before `layers`."""
-    _, found, rest = pattern.partition("layers.")
-    return f".layers.{rest}" if found else pattern
-
-
-def _may_name_layer(glob: str, layer: int) -> bool:
-    """A quick test, since a configuration may list thousands of modules one by one."""
-    number = glob.removeprefix("*.layers.").partition(".")[0]
-    return not number.isdigit() or number == str(layer)
