@@ -5,7 +5,9 @@ DEVICE void barrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
 }
 
-DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
 // Returns once the phase with this parity is complete.
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
@@ -37,7 +39,9 @@ DEVICE void barrier_arrive_in_block(u32 barrier, u32 rank) {
                : "memory");
 }
 
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 DEVICE void warpgroup_sync(u32 warpgroup) {
@@ -46,12 +50,12 @@ DEVICE void warpgroup_sync(u32 warpgroup) {
 
 // TMA and wgmma reach shared memory through the async proxy, which no barrier orders against
 // ordinary loads and stores. This orders the thread's earlier ones before what they do next.
-DEVICE void publish_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A thread that touched a stage with ordinary loads or stores calls this before the stage is
 // released. Without it a load can still be in flight when TMA, or another block, overwrites it.
 DEVICE void finish_stage_accesses() {
-  publish_to_async();
+  fence_async_proxy();
   if (kCluster > 1) asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   __syncwarp();  // one lane releases for all
 }
@@ -59,7 +63,8 @@ DEVICE void finish_stage_accesses() {
 // Follows a wait for a barrier that other blocks signal, which by itself acquires only within the
 // block. It costs no instruction.
 DEVICE void acquire_from_cluster() {
-  if (kCluster > 1) asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+  if (kCluster > 1)
+    asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
 }
 
 // True in one lane. Unlike `lane == 0`, it lets the compiler keep TMA's operands uniform.
@@ -69,12 +74,6 @@ DEVICE bool elected() {
                : "=r"(chosen));
   return chosen;
 }
-
-DEVICE u32 lane() { return threadIdx.x % 32; }
-DEVICE u32 cluster_rank() { return blockIdx.x % kCluster; }
-
-DEVICE u32 rank_along_p() { return cluster_rank() % kClusterP; }
-DEVICE u32 rank_along_q() { return cluster_rank() / kClusterP % kClusterQ; }
 
 DEVICE u32 smem_base() {
   extern __shared__ __align__(1024) char smem[];  // the swizzle repeats every 1024 bytes

@@ -1,5 +1,5 @@
-// What the kernel and its launcher share. The kernel speaks of P and Q, the operands on the M and
-// the N side of the instruction: A and B, or B and A when they are exchanged.
+// What the kernel and its launcher share. mma_a and mma_b are the instruction's operands, on its m
+// and its n side. They are the problem's A and B, or B and A when the two are exchanged.
 
 struct alignas(64) TensorMap {
   unsigned long long opaque[16];
@@ -11,28 +11,28 @@ constexpr int kStoreRows = 64;
 // The value of l2_hint that marks only the weights that one tile reads.
 constexpr int kEvictReadOnce = 2;
 
-// What the launcher needs to know; it reads them from the kernel's NAME_traits.
-struct Traits {
+// What the launcher needs to know; it reads this from the kernel's NAME_info.
+struct KernelInfo {
   int threads, smem_bytes;
   int operand_size, output_size;
-  int tile_p, tile_q, tile_k;
-  int cluster_p, cluster_q, split_k;
-  int exchange, p_k_major, q_k_major;
-  int widths;        // of Q's tile, each with its own tensor map
+  int tile_m, tile_n, tile_k;
+  int cluster_m, cluster_n, split_k;
+  int exchange, mma_a_k_major, mma_b_k_major;
+  int widths;        // of mma_b's tile, each with its own tensor map
   int staged_store;
-  int splits_f32;    // Q is first split into two tf32 matrices in the workspace
+  int splits_f32;    // mma_b is first split into two tf32 matrices in the workspace
   int grouped, has_bias, has_source, has_scales;
 };
 
-// In the workspace, when clusters claim their tiles.
-struct Tally {
+// In the workspace, for the dynamic scheduler.
+struct TileCounter {
   unsigned long long mark;
-  unsigned drawn, left;
+  unsigned next_tile, left;
 };
 
 template <int Widths>
 struct Parameters {
-  int extent_p, extent_q, k;
+  int extent_m, extent_n, k;
   int batch;  // or the number of experts
   int raster, l2_hint, scale_step;
   double alpha, beta;
@@ -40,12 +40,12 @@ struct Parameters {
   const void *c, *bias;
   void *d;
   const int *offsets;
-  Tally *tally;  // or null, and the tiles are dealt out in turn
-  const float *scale_p, *scale_q;
-  TensorMap p, p_edge, q_edge, store, store_tail, q[Widths];
+  TileCounter *counter;  // or null, for the round-robin order
+  const float *scale_m, *scale_n;
+  TensorMap mma_a, mma_a_edge, mma_b_edge, store, store_tail, mma_b[Widths];
 };
 
-// Of NAME_split, which writes Q as [2 * batch][extent][ld]: rounded values, then remainders.
+// Of NAME_split, which writes mma_b as [2 * batch][extent][ld]: rounded values, then remainders.
 struct SplitParameters {
   const float *source;
   float *parts;

@@ -4,25 +4,25 @@ DEVICE void prefetch_map(const TensorMap &map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Copies a box into this block, or into the blocks in the mask `sharers`. What lies outside the
+// Copies a box into this block, or into the blocks in the mask `receivers`. What lies outside the
 // tensor arrives as zeros, and counts towards the barrier's bytes all the same.
 //
 // A load that is not to be evicted first carries no hint at all. An `evict_normal` policy is not
 // the default: it slowed kernels whose blocks share operands by up to a third.
-template <int Sharers>
-DEVICE void load_box(const TensorMap &map, u32 to, u32 barrier, int x, int y, int z, u16 sharers,
+template <int Receivers>
+DEVICE void load_box(const TensorMap &map, u32 to, u32 barrier, int x, int y, int z, u16 receivers,
                      bool evict_first) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
 #define LOAD_BOX(options, operands)                                                             \
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"    \
                options " [%0], [%1, { %3, %4, %5 }], [%2]" operands ";"                         \
-               ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "h"(sharers),        \
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "h"(receivers),        \
                "l"(policy) : "memory")
-  if (Sharers == 1 && !evict_first) LOAD_BOX("", "");
-  if (Sharers == 1 && evict_first) LOAD_BOX(".L2::cache_hint", ", %7");
-  if (Sharers > 1 && !evict_first) LOAD_BOX(".multicast::cluster", ", %6");
-  if (Sharers > 1 && evict_first) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %6, %7");
+  if (Receivers == 1 && !evict_first) LOAD_BOX("", "");
+  if (Receivers == 1 && evict_first) LOAD_BOX(".L2::cache_hint", ", %7");
+  if (Receivers > 1 && !evict_first) LOAD_BOX(".multicast::cluster", ", %6");
+  if (Receivers > 1 && evict_first) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %6, %7");
 #undef LOAD_BOX
 }
 
@@ -47,22 +47,22 @@ struct OperandTile {
   }
 };
 
-using TileP = OperandTile<kTileP, kPKMajor>;
-using TileQ = OperandTile<kTileQ, kQKMajor>;
+using MmaATile = OperandTile<kTileM, kMmaAKMajor>;
+using MmaBTile = OperandTile<kTileN, kMmaBKMajor>;
 
-// This block's part in loading an operand for one output tile. Blocks side by side along Q need
-// the same P, and the other way round; each fetches its share for all of them.
-template <bool IsP>
-class Feed {
+// This block's part in loading an operand for one output tile. Blocks side by side along n need
+// the same mma_a, and the other way round; each fetches its share for all of them.
+template <bool IsMmaA>
+class TmaLoader {
  public:
   // TMA takes about 20 cycles to fill one row outside the tensor with zeros, far longer than to
   // load one. So the share that crosses the edge has a map of its own, with a shorter box, and
   // the rows beyond keep whatever they held: they only reach outputs that are never stored.
-  DEVICE Feed(const TensorMap &map, const TensorMap &edge, int rows, int first, int extent,
+  DEVICE TmaLoader(const TensorMap &map, const TensorMap &edge, int rows, int first, int extent,
               int plane, bool evict_first)
       : map_(&map), first_(first), plane_(plane), evict_first_(evict_first) {
-    int share = (kKMajor ? rows : kTileK) / kSharers;
-    part_ = share * (IsP ? rank_along_q() : rank_along_p());
+    int share = (kKMajor ? rows : kTileK) / kMulticast;
+    part_ = share * (IsMmaA ? Cluster::rank_n() : Cluster::rank_m());
     if (kClips) {
       rows = min(max(extent - first, 0), rows);
       if (rows - part_ < share) map_ = &edge;
@@ -71,24 +71,26 @@ class Feed {
     bytes = rows * kTileK * kSize;
   }
 
-  u32 bytes;  // that arrive for one tile of the operand, from all sharers
+  u32 bytes;  // that arrive for one tile of the operand, from all blocks that load it
 
   DEVICE void load(u32 tile, u32 barrier, int k, int part = 0) const {
     if (idle_) return;
-    constexpr u32 kRow = (1 << kClusterP) - 1, kColumn = ((1 << kClusterP * kClusterQ) - 1) / kRow;
-    u16 sharers = IsP ? kColumn << rank_along_p() : kRow << rank_along_q() * kClusterP;
+    constexpr u32 kRow = (1 << kClusterM) - 1, kColumn = ((1 << kClusterM * kClusterN) - 1) / kRow;
+    u16 receivers = IsMmaA ? kColumn << Cluster::rank_m() : kRow << Cluster::rank_n() * kClusterM;
 #pragma unroll
     for (u32 along = 0; along < (kKMajor ? kTileK : kRows); along += Layout::kLine) {
       u32 to = tile + (kKMajor ? Layout::offset(0, along) : Layout::offset(along, 0)) + part_ * 128;
-      load_box<kSharers>(*map_, to, barrier, (kKMajor ? k : first_) + along,
-                         (kKMajor ? first_ : k) + part_, plane_ + part, sharers, evict_first_);
+      load_box<kMulticast>(*map_, to, barrier, (kKMajor ? k : first_) + along,
+                         (kKMajor ? first_ : k) + part_, plane_ + part, receivers, evict_first_);
     }
   }
 
  private:
-  static constexpr int kRows = IsP ? kTileP : kTileQ, kSharers = IsP ? kClusterQ : kClusterP;
-  static constexpr bool kKMajor = IsP ? kPKMajor : kQKMajor;
-  static constexpr bool kClips = kKMajor && !(kGrouped && IsP != kExchange);  // experts start anywhere
+  static constexpr int kRows = IsMmaA ? kTileM : kTileN,
+                       kMulticast = IsMmaA ? kClusterN : kClusterM;
+  static constexpr bool kKMajor = IsMmaA ? kMmaAKMajor : kMmaBKMajor;
+  static constexpr bool kClips =
+      kKMajor && !(kGrouped && IsMmaA != kExchange);  // experts start anywhere
   using Layout = OperandTile<kRows, kKMajor>;
 
   const TensorMap *map_;

@@ -1,6 +1,6 @@
 // ---- Triangle ----------------------------------------------------------------------------------
-// The triangle is always P. Its other half may hold anything, NaN included, so it is replaced and
-// never multiplied by zero.
+// The triangle is always mma_a. Its other half may hold anything, NaN included, so it is replaced
+// and never multiplied by zero.
 
 // Whether the step at `k` reaches the diagonal of these rows, or goes beyond it.
 DEVICE bool meets_diagonal(int row, int rows, int k) {

@@ -9,24 +9,24 @@ DEVICE void mma_wait() {
 }
 
 // The compiler takes a wgmma's sums to be ready at once; this keeps their uses after the wait.
-DEVICE void settle(Block &sums) {
+DEVICE void fence_registers(BlockSums &sums) {
 #pragma unroll
   for (float &sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
-// d (+)= p q' for 64 rows of P, Width rows of Q, and 32 bytes of k.
+// d (+)= a b' for 64 rows of mma_a, Width rows of mma_b, and 32 bytes of k.
 {% set from_registers = config.dtype == "f32" %}
-{% set p_parameter = "const u32 (&p)[4]" if from_registers else "u64 p" %}
+{% set a_parameter = "const u32 (&a)[4]" if from_registers else "u64 a" %}
 constexpr int kMmaK = 32 / kSize;
 
 template <int Width>
-DEVICE void mma(Block &d, {{ p_parameter }}, u64 q, bool accumulate);
+DEVICE void mma(BlockSums &d, {{ a_parameter }}, u64 b, bool accumulate);
 {% for width in config.widths %}
 {% set sums = range(width // 2) %}
 {% set at = sums | length %}
 
 template <>
-DEVICE void mma<{{ width }}>(Block &d, {{ p_parameter }}, u64 q, bool accumulate) {
+DEVICE void mma<{{ width }}>(BlockSums &d, {{ a_parameter }}, u64 b, bool accumulate) {
   asm volatile(
       "{ .reg .pred accumulate; setp.ne.b32 accumulate, %{{ at }}, 0;\n"
       "wgmma.mma_async.sync.aligned.m64n{{ width }}{{ config.instruction_suffix }} {"
@@ -41,17 +41,17 @@ DEVICE void mma<{{ width }}>(Block &d, {{ p_parameter }}, u64 q, bool accumulate
 {% for line in sums | batch(6) %}
       {{ ":" if loop.first else " " }} "+f"(d[{{ line | join(']), "+f"(d[') }}]){{ "" if loop.last else "," }}
 {% endfor %}
-      : "r"(u32(accumulate)), "l"(q), {{ '"r"(p[0]), "r"(p[1]), "r"(p[2]), "r"(p[3])' if from_registers else '"l"(p)' }});
+      : "r"(u32(accumulate)), "l"(b), {{ '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])' if from_registers else '"l"(a)' }});
 }
 {% endfor %}
 
 // Waits for the instructions that make a block's partial sum, and adds it to the total.
 template <int Width>
-DEVICE void promote(Sums &sums, int block, Block &partial, const Ring &ring) {
+DEVICE void promote(Accumulators &sums, int block, BlockSums &partial, const PipelineState &pipeline) {
   mma_commit();
   mma_wait<0>();
-  settle(partial);
-  if (block + 1 == kBlocks) ring.release();
+  fence_registers(partial);
+  if (block + 1 == kBlocks) pipeline.release();
 #pragma unroll
   for (int i = 0; i < Width / 2; ++i) sums[block][i] += partial[i];
 }

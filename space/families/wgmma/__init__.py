@@ -7,9 +7,9 @@ from tiletune.space.config import Value
 from tiletune.space.cost import ceil_div
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.families.wgmma.config import (
-    CLAIMS_TILES,
-    EVICT_READ_ONCE,
     LINE_BYTES,
+    L2Hint,
+    Persistence,
     WgmmaConfig,
 )
 from tiletune.space.families.wgmma.rules import RULES
@@ -23,7 +23,7 @@ from tiletune.space.workload import row_range
 class Wgmma(Family[WgmmaConfig]):
     config_type = WgmmaConfig
     rules = RULES
-    template = "wgmma/file.cu.j2"
+    template = "wgmma/kernel.cu.j2"
     launcher = "wgmma/launcher.cu.j2"
     build_s = 0.5
     model_error = 0.045
@@ -62,8 +62,8 @@ class Wgmma(Family[WgmmaConfig]):
             # Experts' kernels gain nothing from fewer, and a slow twin would hide a fast kernel.
             "stages": (0,) if grouped else (0, 4),
             "raster": (8, 2, 4, 16, 32),
-            "l2_hint": (0, 1, EVICT_READ_ONCE) if grouped else (0, 1),
-            "persistent": (1, 0, CLAIMS_TILES) if grouped else (1, 0),
+            "l2_hint": (0, 1, L2Hint.READ_ONCE.value) if grouped else (0, 1),
+            "persistent": (1, 0, Persistence.DYNAMIC.value) if grouped else (1, 0),
             # A kernel that overlaps its own next copy flatters itself, so it is timed without.
             "dependent_launch": (0,),
         }
@@ -84,13 +84,17 @@ class Wgmma(Family[WgmmaConfig]):
     ) -> dict[str, Value]:
         """Weights that hardly more than one row of tiles reads should leave the L2 first.
 
-        Dealt out in turn, tiles that share an operand go to neighbouring multiprocessors, whose
-        requests the GPU merges. Claims part them, unless they are a cluster.
+        In round-robin order, tiles that share an operand go to neighbouring multiprocessors, whose
+        requests the GPU merges. The dynamic scheduler parts them, unless they are a cluster.
         """
         rows, span = problem.m / (problem.groups or 1), config.output_tile[0]
         if problem.kind == "grouped":
-            claims = config.sharers > 1 or rows <= span / 2
-            return {"l2_hint": EVICT_READ_ONCE, "persistent": CLAIMS_TILES if claims else 1}
+            dynamic = config.sharers > 1 or rows <= span / 2
+            order = Persistence.DYNAMIC if dynamic else Persistence.ROUND_ROBIN
+            return {
+                "l2_hint": L2Hint.READ_ONCE.value,
+                "persistent": order.value,
+            }
         return {"l2_hint": int(problem.kind == "gemm" and rows <= max(128, min(256, 2 * span)))}
 
     def launch_effect(self, config: WgmmaConfig, problem: Problem, hardware: Hardware) -> Hashable:
@@ -104,7 +108,7 @@ class Wgmma(Family[WgmmaConfig]):
         one_wave = config.split_k > 1 or (problem.kind == "gemm" and blocks <= hardware.sms)
         persistent = one_wave or config.persistent
         hint = config.l2_hint
-        if problem.has_experts and hint == EVICT_READ_ONCE and not fewest <= rows < most:
+        if problem.has_experts and hint == L2Hint.READ_ONCE.value and not fewest <= rows < most:
             hint = int(most <= rows)  # it marks all weights, or none
         return min(config.raster, down), hint, persistent, config.dependent_launch
 
@@ -130,8 +134,8 @@ class Wgmma(Family[WgmmaConfig]):
             "exchange": read.flag("exchange", triangle["side"] == "right"),
             "staged_store": read.flag("staged_store"),
             "consumers": read.number("consumers", 1 if tile["tile_m"] == 64 else 2),
-            "persistent": read.number("persistent", 1, least=0, most=CLAIMS_TILES),
-            "l2_hint": read.number("l2_hint", 0, least=0, most=EVICT_READ_ONCE),
+            "persistent": read.number("persistent", 1, least=0, most=Persistence.DYNAMIC.value),
+            "l2_hint": read.number("l2_hint", 0, least=0, most=L2Hint.READ_ONCE.value),
             "raster": read.number("raster", 8),
             **{key: read.number(key, 1) for key in ("cluster_m", "cluster_n", "split_k")},
             **{

@@ -3,6 +3,7 @@
 import operator
 import struct
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 
 from tiletune.space.config import Config, axis, launch_axis
@@ -10,10 +11,8 @@ from tiletune.space.dtypes import DTYPES
 from tiletune.space.target import TARGETS
 
 LINE_BYTES = 128  # of TMA's widest swizzle
-CLAIMS_BYTES = 320  # a barrier and a number for each stage, and two more
+SCHEDULER_BYTES = 320  # a barrier and a number for each stage, and two more
 MOST_STAGES = 20
-CLAIMS_TILES = 2  # as `persistent`
-EVICT_READ_ONCE = 2  # as `l2_hint`
 STORE_BUFFER_BYTES = 64 * LINE_BYTES
 SEPARATE_PARTIALS_BYTES = 24 * 1024  # up to this, split-K's sums get memory of their own
 
@@ -21,6 +20,23 @@ SEPARATE_PARTIALS_BYTES = 24 * 1024  # up to this, split-K's sums get memory of 
 # setmaxnreg gives the producer and a consumer when the producer is a whole warpgroup.
 _EVEN_REGISTERS = {1: 255, 2: 168, 3: 128}
 _SPLIT_REGISTERS = {2: (40, 232), 3: (32, 160)}
+
+
+class Persistence(IntEnum):
+    """The values of the `persistent` axis: how blocks get their tiles."""
+
+    BLOCK_PER_TILE = 0
+    ROUND_ROBIN = 1
+    DYNAMIC = 2
+
+
+class L2Hint(IntEnum):
+    """The values of the `l2_hint` axis: which weights are marked to leave the L2 first."""
+
+    NONE = 0
+    ALL = 1
+    READ_ONCE = 2
+
 
 COST_TRAITS = (
     *("exchange", "tile_m", "tile_n", "tile_k", "consumers", "pingpong", "stage_count"),
@@ -38,7 +54,7 @@ class WgmmaConfig(Config):
     """
 
     family = "wgmma"
-    ring_barrier_bytes = 384
+    pipeline_barrier_bytes = 384
 
     dtype: str
     layout_a: str
@@ -161,7 +177,7 @@ class WgmmaConfig(Config):
 
     @property
     def barrier_bytes(self) -> int:
-        return self.ring_barrier_bytes + (CLAIMS_BYTES if self.problem == "grouped" else 0)
+        return self.pipeline_barrier_bytes + (SCHEDULER_BYTES if self.problem == "grouped" else 0)
 
     @cached_property
     def most_stages(self) -> int:
@@ -215,15 +231,60 @@ class WgmmaConfig(Config):
         return "".join(f", {int(not major)}" for major in self.k_major) if self.size == 2 else ""
 
     @property
+    def traits(self) -> dict[str, int]:
+        """The C++ constants that the shared scheduler and epilogue read."""
+        return {
+            "kTileM": self.tile_m,
+            "kTileN": self.tile_n,
+            "kTileK": self.tile_k,
+            "kWidthStep": self.widths[0],
+            "kWidths": len(self.widths),
+            "kBlocks": self.blocks,
+            "kClusterM": self.cluster_m,
+            "kClusterN": self.cluster_n,
+            "kSplitK": self.split_k,
+            "kExchange": self.exchange,
+            "kGrouped": self.problem == "grouped",
+            "kTriangular": self.problem == "trmm",
+            "kKeepsLowK": self.keeps_low_k,
+            "kHasBias": self.has_bias,
+            "kHasSource": self.has_source,
+            "kHasScales": self.has_scales,
+        }
+
+    @property
+    def constants(self) -> dict[str, int]:
+        """The C++ constants that only this family's own parts read."""
+        return {
+            "kSize": self.size,
+            "kStages": self.stage_count,
+            "kConsumers": self.consumers,
+            "kThreads": self.threads,
+            "kPartsB": self.parts_n,
+            "kMmaAKMajor": self.k_major[0],
+            "kMmaBKMajor": self.k_major[1] or self.dtype == "f32",
+            "kPingPong": self.pingpong,
+            "kPromotes": self.promotes,
+            "kPartialsInStages": self.partials_in_stages,
+            "kUnitDiagonal": self.diag == "unit",
+        }
+
+    @property
+    def shared_parts(self) -> list[str]:
+        """The files that do not depend on the configuration's constants, in order."""
+        groups = "experts" if self.problem == "grouped" else "dense"
+        common = ("base", "convert", "scheduler", f"groups_{groups}", "epilogue")
+        return [*(f"common/{name}.cuh" for name in common), "wgmma/parameters.h"]
+
+    @property
     def parts(self) -> list[str]:
-        """The files that the kernel is made of, in order."""
-        loop = self.dtype if self.dtype in ("f32", "f64") else "shared"
+        """The files of templates/wgmma that follow the constants, in order."""
+        loop = {"f32": "tf32x3", "f64": "f64"}.get(self.dtype, "smem")
         return [
-            *("barriers.cuh", "tma.cuh", "claims.cuh", "scheduler.cuh", "pipeline.cuh"),
-            *("seat.cuh", "triangle.cuh"),
+            *("barriers.cuh", "tma.cuh", "dynamic_scheduler.cuh", "pipeline.cuh"),
+            *("consumer.cuh", "triangle.cuh"),
             *([] if self.dtype == "f64" else ["wgmma.cuh"]),
-            f"mainloop_{loop}.cuh",
+            f"mainloop/{loop}.cuh",
             *(["split_k.cuh"] if self.split_k > 1 else []),
-            "finish.cuh",
-            "store_staged.cuh" if self.staged_store else "store_direct.cuh",
+            "store/staged.cuh" if self.staged_store else "store/direct.cuh",
         ]

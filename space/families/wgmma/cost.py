@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from tiletune.space.cost import memory_us
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.families.wgmma.config import (
-    CLAIMS_TILES,
     COST_TRAITS,
-    EVICT_READ_ONCE,
     LINE_BYTES,
+    L2Hint,
+    Persistence,
     WgmmaConfig,
 )
 from tiletune.space.fitted import Estimate, Fit
@@ -136,7 +136,7 @@ def estimate(c: Kernels, problem: Problem, hardware: Hardware, fit: Constants) -
     several, bands = waves > 1, np.minimum(1, np.log2(np.maximum(1, np.minimum(waves, down))) / 2)
     multicast = c.cluster_m * c.cluster_n > 1
     evicts_all, transient = c.l2_hint == 1, c.persistent == 0
-    claims = (c.persistent == CLAIMS_TILES) * several
+    dynamic = (c.persistent == Persistence.DYNAMIC.value) * several
     traits = {
         "long rows": c.tile_k * size > LINE_BYTES,
         "exchange": exchange,
@@ -161,15 +161,15 @@ def estimate(c: Kernels, problem: Problem, hardware: Hardware, fit: Constants) -
         "rereads in one wave": rereads * ~several,
         "rereads by clusters": rereads * multicast,
         "multicast in one wave": multicast & ~several,
-        "evicts first": evicts_all + (c.l2_hint == EVICT_READ_ONCE) * (1 - rereads),
+        "evicts first": evicts_all + (c.l2_hint == L2Hint.READ_ONCE.value) * (1 - rereads),
         "evicts what is reread": evicts_all * rereads,
         "evicts what is often reread": evicts_all * (rereads > 0.5),
         "a block a tile": transient * several,
         "a block a tile, unhidden": transient * several * pingpong,
         "a block a short tile": transient * (per_sm - 1) / time_us,
-        "claims": claims,
-        "claims what is reread": claims * rereads * ~multicast,
-        "clusters claim what is reread": claims * rereads * multicast,
+        "dynamic": dynamic,
+        "dynamic, rereads": dynamic * rereads * ~multicast,
+        "dynamic, rereads by clusters": dynamic * rereads * multicast,
         "low raster": bands * np.maximum(0, np.log2(8 / c.raster)),
         "high raster": bands * np.maximum(0, np.log2(c.raster / 8)),
     }

@@ -1,12 +1,13 @@
-// One stretch for each expert. A warp holds 32 experts at a time, one in each lane, and moves on
+// One group for each expert. A warp holds 32 experts at a time, one in each lane, and moves on
 // as the tile numbers grow.
-class Stretches {
+class ExpertGroups {
  public:
-  DEVICE bool find(const Params &params, u32 tile, u32 across, Stretch &found) {
+  template <bool LeadIsM, u32 Span, class Params>
+  DEVICE bool find(const Params &params, u32 tile, u32 across, GroupRange &found) {
     u32 holders;
     while (!(holders = __ballot_sync(~0u, tile < end_tile_))) {
       if (seen_ >= params.batch) return false;
-      read_experts(params, across);
+      read_experts<LeadIsM, Span>(params, across);
     }
     u32 holder = __ffs(holders) - 1;
     found = {__shfl_sync(~0u, first_tile_, holder), __shfl_sync(~0u, begin_, holder),
@@ -15,15 +16,16 @@ class Stretches {
   }
 
  private:
+  template <bool LeadIsM, u32 Span, class Params>
   DEVICE void read_experts(const Params &params, u32 across) {
     // Offsets come from the caller's device memory, and must not lead outside the matrices.
-    int rows = kLeadIsP ? params.extent_p : params.extent_q, expert = seen_ + lane();
+    int rows = LeadIsM ? params.extent_m : params.extent_n, expert = seen_ + lane();
     begin_ = end_ = 0;
     if (expert < params.batch) {
       begin_ = expert ? min(max(params.offsets[expert - 1], 0), rows) : 0;
       end_ = max(min(params.offsets[expert], rows), int(begin_));
     }
-    u32 tiles = ceil_div(end_ - begin_, kLeadSpan) * across, sum = tiles;
+    u32 tiles = ceil_div(end_ - begin_, Span) * across, sum = tiles;
 #pragma unroll
     for (u32 distance = 1; distance < 32; distance *= 2) {
       u32 before = __shfl_up_sync(~0u, sum, distance);

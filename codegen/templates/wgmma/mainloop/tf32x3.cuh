@@ -1,10 +1,10 @@
 // ---- Main loop: f32 as three tf32 products -----------------------------------------------------
-// x = big + small, each a tf32, and small * small is left out. P is split in registers. Q must be
-// k-major in shared memory, so a kernel of its own splits it beforehand.
+// x = big + small, each a tf32, and small * small is left out. mma_a is split in registers. mma_b
+// must be k-major in shared memory, so a kernel of its own splits it beforehand.
 
 {% include "common/split_tf32.cuh" %}
 
-DEVICE void split_q(const SplitParameters &job) {
+DEVICE void split_mma_b(const SplitParameters &job) {
   __shared__ float tile[kSplitTile][kSplitTile + 1];
   u32 across = ceil_div(job.k, kSplitTile), down = ceil_div(job.extent, kSplitTile);
   u32 k0 = blockIdx.x % across * kSplitTile, row0 = blockIdx.x / across % down * kSplitTile;
@@ -34,27 +34,29 @@ DEVICE void split_q(const SplitParameters &job) {
   }
 }
 
-DEVICE void multiply(Sums &sums, const Seat &seat, const Tile &tile, Ring &ring) {
+DEVICE void multiply(Accumulators &sums, const WarpPosition &position, const Tile &tile,
+                     PipelineState &pipeline) {
   constexpr int kSlices = kTileK / kMmaK;
   clear(sums);
-  Block partial;
+  BlockSums partial;
 #pragma unroll 1
-  for (int step = 0; step < tile.steps; ++step, ring.advance()) {
-    ring.wait_full();
+  for (int step = 0; step < tile.steps; ++step, pipeline.advance()) {
+    pipeline.wait_full();
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       float values[kSlices][4];
-      auto row = [&](int i) { return seat.row(block, i % 2); };
+      auto row = [&](int i) { return position.row(block, i % 2); };
       auto depth = [&](int i) { return i / 4 * kMmaK + i % 4 / 2 * 4 + lane() % 4; };
 #pragma unroll
       for (int i = 0; i < 4 * kSlices; ++i) {
-        values[i / 4][i % 4] = smem_at<float>(ring.p() + TileP::offset(row(i), depth(i)));
+        values[i / 4][i % 4] =
+            smem_at<float>(pipeline.mma_a() + MmaATile::offset(row(i), depth(i)));
       }
-      if (meets_diagonal(tile.p + seat.first_row + 64 * block, 64, tile.k(step))) {
+      if (meets_diagonal(tile.m + position.first_row + 64 * block, 64, tile.k(step))) {
 #pragma unroll
         for (int i = 0; i < 4 * kSlices; ++i) {
           float &value = values[i / 4][i % 4];
-          value = masked(value, tile.p + row(i), tile.k(step) + depth(i), 1.0f);
+          value = masked(value, tile.m + row(i), tile.k(step) + depth(i), 1.0f);
         }
       }
       u32 big[kSlices][4], small[kSlices][4];
@@ -68,20 +70,20 @@ DEVICE void multiply(Sums &sums, const Seat &seat, const Tile &tile, Ring &ring)
 
       // The tensor cores round sums towards zero. So the small terms go first, and each step's
       // sum is added to the total by the ordinary cores.
-      u64 q = TileQ::descriptor(ring.q());
+      u64 b = MmaBTile::descriptor(pipeline.mma_b());
       mma_fence();
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        u64 q_big = q + TileQ::offset(0, slice * kMmaK) / 16;
-        mma<kTileQ>(partial, small[slice], q_big, slice);
-        mma<kTileQ>(partial, big[slice], q_big + TileQ::kBytes / 16, true);
+        u64 b_big = b + MmaBTile::offset(0, slice * kMmaK) / 16;
+        mma<kTileN>(partial, small[slice], b_big, slice);
+        mma<kTileN>(partial, big[slice], b_big + MmaBTile::kBytes / 16, true);
       }
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        mma<kTileQ>(partial, big[slice], q + TileQ::offset(0, slice * kMmaK) / 16, true);
+        mma<kTileN>(partial, big[slice], b + MmaBTile::offset(0, slice * kMmaK) / 16, true);
       }
-      promote<kTileQ>(sums, block, partial, ring);
+      promote<kTileN>(sums, block, partial, pipeline);
     }
   }
-  seat.pass_turn();
+  position.hand_over_mainloop();
 }

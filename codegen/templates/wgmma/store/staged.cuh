@@ -4,32 +4,32 @@
 
 class Store {
  public:
-  DEVICE void write(const Params &params, const Seat &seat, const Tile &tile,
-                    const Finisher &finisher, Sums &sums) {
+  DEVICE void write(const Params &params, const WarpPosition &position, const Tile &tile,
+                    const Epilogue &epilogue, Accumulators &sums) {
 #pragma unroll
-    for (int first = 0; first < kOctets; first += 8) {
-      if (tile.q + 8 * first >= tile.q_end) break;
-      int octets = min(8, kOctets - first);
+    for (int first = 0; first < kFragments; first += 8) {
+      if (tile.n + 8 * first >= tile.n_end) break;
+      int fragments = min(8, kFragments - first);
 #pragma unroll
-      for (int octet = 0; octet < 8; ++octet) {
-        if (octet < octets) finisher.apply(sums, first + octet);
+      for (int fragment = 0; fragment < 8; ++fragment) {
+        if (fragment < fragments) epilogue.apply(sums, first + fragment);
       }
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        u32 buffer = smem_base() + kScratchAt + (2 * seat.warpgroup + side_) * kBufferBytes;
+        u32 buffer = smem_base() + kScratchAt + (2 * position.warpgroup + side_) * kBufferBytes;
         side_ ^= 1;
-        bool narrow_tail = !kExchange && octets < 8;
+        bool narrow_tail = !kExchange && fragments < 8;
         // Waits count this thread's own stores, so they hold up only the one that sends them.
         asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
-        warpgroup_sync(seat.warpgroup);
-        fill(buffer, seat, &sums[block][4 * first], octets, narrow_tail);
-        publish_to_async();
-        warpgroup_sync(seat.warpgroup);
-        int p = tile.p + seat.first_row + 64 * block, q = tile.q + 8 * first;
-        if (seat.warp == 0 && elected()) {
-          if (p < tile.p_end) {
-            send(narrow_tail ? params.store_tail : params.store, buffer, kExchange ? q : p,
-                 kExchange ? tile.q_end : tile.p_end, kExchange ? p : q, kGrouped ? 0 : tile.plane);
+        warpgroup_sync(position.warpgroup);
+        fill(buffer, position, &sums[block][4 * first], fragments, narrow_tail);
+        fence_async_proxy();
+        warpgroup_sync(position.warpgroup);
+        int m = tile.m + position.first_row + 64 * block, n = tile.n + 8 * first;
+        if (position.warp == 0 && elected()) {
+          if (m < tile.m_end) {
+            send(narrow_tail ? params.store_tail : params.store, buffer, kExchange ? n : m,
+                 kExchange ? tile.n_end : tile.m_end, kExchange ? m : n, kGrouped ? 0 : tile.plane);
           }
           asm volatile("cp.async.bulk.commit_group;" ::: "memory");  // one for each buffer
         }
@@ -43,19 +43,20 @@ class Store {
   static constexpr u32 kBufferBytes = kStoreRows * 128;
 
   // Rows of D are swizzled lines, except in a tail of under 64 columns, where they are packed.
-  static DEVICE void fill(u32 buffer, const Seat &seat, const Sum *sums, int octets, bool packed) {
+  static DEVICE void fill(u32 buffer, const WarpPosition &position, const Sum *sums, int fragments,
+                          bool packed) {
     u32 half = lane() / 8 % 2, second = lane() / 16;
 #pragma unroll
-    for (int octet = 0; octet < 8; octet += 2) {
-      if (octet >= octets) break;
-      u32 row = lane() % 8 + (kExchange ? 8 * (octet + second) : 16 * seat.warp + 8 * half);
-      u32 vector = kExchange ? 2 * seat.warp + half : octet + second;
-      u32 to = buffer + 16 * (packed ? row * octets + vector : row * 8 + (vector ^ lane() % 8));
+    for (int fragment = 0; fragment < 8; fragment += 2) {
+      if (fragment >= fragments) break;
+      u32 row = lane() % 8 + (kExchange ? 8 * (fragment + second) : 16 * position.warp + 8 * half);
+      u32 vector = kExchange ? 2 * position.warp + half : fragment + second;
+      u32 to = buffer + 16 * (packed ? row * fragments + vector : row * 8 + (vector ^ lane() % 8));
       auto pair = [&](int i) {
-        return narrow(sums[4 * octet + 2 * i], sums[4 * octet + 2 * i + 1]).whole;
+        return OutputPair::of(sums[4 * fragment + 2 * i], sums[4 * fragment + 2 * i + 1]).whole;
       };
 {% set trans = ".trans" if config.exchange else "" %}
-      if (octet + 1 < octets) {
+      if (fragment + 1 < fragments) {
         asm volatile("stmatrix.sync.aligned.m8n8.x4{{ trans }}.shared.b16 [%0], { %1, %2, %3, %4 };"
                      ::"r"(to), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)) : "memory");
       } else {
@@ -68,7 +69,8 @@ class Store {
   // TMA clips only at the edge of a tensor, and the next expert's rows follow directly. So the
   // map sees D as windows of 64 rows, one ending at every row. We pick the window that ends where
   // our rows do, and start so far into it that the rest of the buffer falls off its edge.
-  static DEVICE void send(const TensorMap &map, u32 buffer, int row, int end, int column, int plane) {
+  static DEVICE void send(const TensorMap &map, u32 buffer, int row, int end, int column,
+                          int plane) {
     int rows = min(kStoreRows, end - row);
     asm volatile(
         "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, { %2, %3, %4, %5 }], [%1];"

@@ -1,12 +1,12 @@
 // ---- Main loop: f64 on mma.sync, since wgmma has no doubles ------------------------------------
 // A warp takes the same 16 rows of each block as it would under wgmma, so the epilogue is shared.
 
-DEVICE void mma(double *d, double2 p_upper, double2 p_lower, double2 q) {
+DEVICE void mma(double *d, double2 a_upper, double2 a_lower, double2 b) {
   asm volatile(
       "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "
       "{ %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
       : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
-      : "d"(p_upper.x), "d"(p_lower.x), "d"(p_upper.y), "d"(p_lower.y), "d"(q.x), "d"(q.y));
+      : "d"(a_upper.x), "d"(a_lower.x), "d"(a_upper.y), "d"(a_lower.y), "d"(b.x), "d"(b.y));
 }
 
 // The first of the two neighbouring k that this lane supplies. Any order of k will do if both
@@ -26,46 +26,49 @@ DEVICE double2 load_pair(u32 tile, u32 panel, u32 row, u32 k) {
 }
 
 template <bool Masks>
-DEVICE void multiply_step(Sums &sums, const Seat &seat, const Ring &ring, int tile_row, int k) {
+DEVICE void multiply_step(Accumulators &sums, const WarpPosition &position,
+                          const PipelineState &pipeline, int tile_row, int k) {
 #pragma unroll
   for (u32 slice = 0; slice < kTileK / 8; ++slice) {
     u32 depth = lane_depth(slice);
-    double2 p[kBlocks][2];
+    double2 a[kBlocks][2];
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
-      double2 &pair = p[i / 2][i % 2];
-      u32 panel = seat.first_row / 16 + seat.warp + i / 2 * 4;
-      pair = load_pair<TileP>(ring.p(), panel, lane() / 4 + i % 2 * 8, depth);
+      double2 &pair = a[i / 2][i % 2];
+      u32 panel = position.first_row / 16 + position.warp + i / 2 * 4;
+      pair = load_pair<MmaATile>(pipeline.mma_a(), panel, lane() / 4 + i % 2 * 8, depth);
       if (Masks) {
-        int row = tile_row + seat.row(i / 2, i % 2);
+        int row = tile_row + position.row(i / 2, i % 2);
         pair = {masked(pair.x, row, k + depth, 1.0), masked(pair.y, row, k + depth + 1, 1.0)};
       }
     }
 #pragma unroll
-    for (u32 octet = 0; octet < kOctets; ++octet) {
-      double2 q = load_pair<TileQ>(ring.q(), octet / 2, lane() / 4 + octet % 2 * 8, depth);
+    for (u32 fragment = 0; fragment < kFragments; ++fragment) {
+      double2 b =
+          load_pair<MmaBTile>(pipeline.mma_b(), fragment / 2, lane() / 4 + fragment % 2 * 8, depth);
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        mma(&sums[block][4 * octet], p[block][0], p[block][1], q);
+        mma(&sums[block][4 * fragment], a[block][0], a[block][1], b);
       }
     }
   }
 }
 
-DEVICE void multiply(Sums &sums, const Seat &seat, const Tile &tile, Ring &ring) {
+DEVICE void multiply(Accumulators &sums, const WarpPosition &position, const Tile &tile,
+                     PipelineState &pipeline) {
   clear(sums);
-  int first = tile.p + seat.first_row + 16 * seat.warp, rows = 64 * (kBlocks - 1) + 16;
+  int first = tile.m + position.first_row + 16 * position.warp, rows = 64 * (kBlocks - 1) + 16;
 #pragma unroll 1
-  for (int step = 0; step < tile.steps; ++step, ring.advance()) {
-    ring.wait_full();
+  for (int step = 0; step < tile.steps; ++step, pipeline.advance()) {
+    pipeline.wait_full();
     int k = tile.k(step);
     if (!meets_diagonal(first, rows, k)) {
-      multiply_step<false>(sums, seat, ring, tile.p, k);
+      multiply_step<false>(sums, position, pipeline, tile.m, k);
     } else if (kKeepsLowK ? k < first + rows : k + kTileK > first) {  // else it is all zeros
-      multiply_step<true>(sums, seat, ring, tile.p, k);
+      multiply_step<true>(sums, position, pipeline, tile.m, k);
     }
     finish_stage_accesses();
-    ring.release();
+    pipeline.release();
   }
-  seat.pass_turn();
+  position.hand_over_mainloop();
 }

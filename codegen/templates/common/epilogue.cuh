@@ -1,0 +1,75 @@
+// ---- Epilogue: scales, alpha, bias and C -------------------------------------------------------
+// A warp's sums are fragments of 16 by 8, as both wgmma and mma.sync leave them: a thread holds two
+// neighbours along n for each of two rows 8 apart. It has T::kBlocks rows of fragments, and
+// Position::row(block, half) says where in the tile each of its rows lies.
+
+// Of the element at (m, n), in C or D.
+template <class T>
+DEVICE long long output_index(const WorkTile<T> &tile, int m, int n, long long ld,
+                              long long stride) {
+  return (T::kGrouped ? 0 : tile.plane * stride) + (T::kExchange ? n * ld + m : m * ld + n);
+}
+
+// Made before the main loop, which hides the latency of its loads. A thread keeps the factors of
+// its own rows; those along n are spread over the warp's lanes, and fetched by shuffles.
+template <class T, class Position>
+class LinearEpilogue {
+ public:
+  using Params = typename T::Params;
+  using Sum = typename T::Sum;
+  using Output = typename T::Output;
+
+  DEVICE LinearEpilogue(const Params &params, const Position &position, const WorkTile<T> &tile)
+      : params_(params), position_(position), tile_(tile) {
+    const Output *bias = static_cast<const Output *>(params.bias);
+    auto scale = [&](const float *scales, int row, int extent, bool weights) {
+      long long expert = T::kGrouped && weights ? tile.plane : 0;
+      return scales[params.scale_step ? expert * extent + row : expert];
+    };
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      int row = min(int(tile.m + position.row(i / 2, i % 2)), params.extent_m - 1);
+      if (T::kHasScales) scale_m_[i] = scale(params.scale_m, row, params.extent_m, T::kExchange);
+      if (T::kHasBias && T::kExchange) bias_m_[i] = bias[row];
+    }
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      int row = min(int(tile.n + 32 * i + lane()), params.extent_n - 1);
+      if (T::kHasScales) scale_n_[i] = scale(params.scale_n, row, params.extent_n, !T::kExchange);
+      if (T::kHasBias && !T::kExchange) bias_n_[i] = bias[row];
+    }
+  }
+
+  // Turns one column of fragments from sums into outputs. The whole warp must call it.
+  DEVICE void apply(Sum (&sums)[T::kBlocks][T::kTileN / 2], int fragment) const {
+#pragma unroll
+    for (int neighbour = 0; neighbour < 2; ++neighbour) {
+      u32 column = 8 * fragment + lane() % 4 * 2 + neighbour;
+      Sum factor = Sum(params_.alpha), bias = 0;
+      if (T::kHasScales) factor *= __shfl_sync(~0u, scale_n_[fragment / 4], column % 32);
+      if (T::kHasBias && !T::kExchange) {
+        bias = __shfl_sync(~0u, widen(bias_n_[fragment / 4]), column % 32);
+      }
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        Sum &sum = sums[i / 2][4 * fragment + i % 2 * 2 + neighbour];
+        sum *= factor;
+        if (T::kHasScales) sum *= scale_m_[i];
+        if (T::kHasBias) sum += T::kExchange ? widen(bias_m_[i]) : bias;
+        int m = tile_.m + position_.row(i / 2, i % 2), n = tile_.n + column;
+        if (T::kHasSource && m < tile_.m_end && n < tile_.n_end) {
+          long long index = output_index(tile_, m, n, params_.ldc, params_.stride_c);
+          sum += Sum(params_.beta) * widen(static_cast<const Output *>(params_.c)[index]);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRows = 2 * T::kBlocks, kPerLane = (T::kTileN + 31) / 32;
+  const Params &params_;
+  const Position &position_;
+  const WorkTile<T> &tile_;
+  float scale_m_[kRows], scale_n_[kPerLane];
+  Output bias_m_[kRows], bias_n_[kPerLane];
+};
