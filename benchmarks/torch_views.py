@@ -72,7 +72,7 @@ def outputs_and_expected(
         if problem.beta:
             d += problem.beta * matrices(p.c, (len(d), m, n), layout[2], output).to(wide)
         if problem.bias:
-            d += matrices(operands.address("bias", iteration) or 0, (1, 1, n), "r", output)
+            d += matrices(operands.locate("bias", whole, iteration) or 0, (1, 1, n), "r", output)
         got.append(matrices(p.d, (len(d), m, n), layout[2], output).to(wide).flatten())
         expected.append(d.flatten())
     return torch.cat(got), torch.cat(expected)

@@ -2,41 +2,15 @@
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import c_int32, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tiletune.codegen.artifact import Artifact
+from tiletune.formats.abi import Arguments, OpenedKernel, Product
 
-
-class Product(ctypes.Structure):
-    _fields_ = (
-        *((name, c_int32) for name in ("m", "n", "k")),
-        *((name, c_void_p) for name in ("a", "b", "c", "d")),
-        *((name, c_int64) for name in ("lda", "ldb", "ldc", "ldd")),
-    )
-
-
-class Arguments(ctypes.Structure):
-    _fields_ = (
-        ("product", Product),
-        *((name, c_int32) for name in ("batch", "groups")),
-        *((name, c_int64) for name in ("stride_a", "stride_b", "stride_c", "stride_d")),
-        *((name, c_double) for name in ("alpha", "beta")),
-        *((name, c_void_p) for name in ("bias", "offsets", "products", "scale_a", "scale_b")),
-        ("scale_step", c_int32),
-        ("workspace", c_void_p),
-        ("options", c_int32 * 8),
-    )
-
-
-class _Opened(ctypes.Structure):
-    _fields_ = (
-        *((name, c_char_p) for name in ("image", "name")),
-        *((name, c_int32) for name in ("sms", "resident_blocks")),
-        ("state", c_uint64 * 16),
-    )
+__all__ = ["Arguments", "Kernel", "LaunchError", "Product"]
 
 
 class LaunchError(Exception):
@@ -62,8 +36,8 @@ class Kernel:
 
 
 @cache  # a cubin stays loaded, so each is loaded once
-def _open(artifact: Artifact) -> tuple[_Opened, Any, Any]:
-    opened, prefix = _Opened(name=artifact.name.encode()), artifact.name
+def _open(artifact: Artifact) -> tuple[OpenedKernel, Any, Any]:
+    opened, prefix = OpenedKernel(name=artifact.name.encode()), artifact.name
     try:
         if artifact.image is not None:
             opened.image, prefix = Path(artifact.image).read_bytes(), "image"

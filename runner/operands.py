@@ -5,11 +5,11 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tiletune.formats.abi import Arguments, Product, Strides
 from tiletune.runner.driver import Memory
-from tiletune.runner.launch import Arguments, Product
-from tiletune.runner.placement import Placed, buffers, place
+from tiletune.runner.placement import GUARD, Placed, buffers, place
 from tiletune.runner.reference.kernels import PART_CODES, POISON, TYPE_CODES, Fill, Support
-from tiletune.space.dtypes import STORED
+from tiletune.space.numerics import PER_ROW
 from tiletune.space.problem import Problem
 
 Launch = Callable[[int], None]
@@ -48,13 +48,15 @@ class Operands:
         self.triangle = {"left": "a", "right": "b", None: None}[problem.side]
         self.support, self._memory = support, memory
         self.buffers: dict[str, Buffer] = {}
-        for name, (dtype, length) in buffers(problem, self.placement).items():
-            stored = STORED[dtype]
+        self.tensors = buffers(problem)
+        for name, tensor in self.tensors.items():
+            stored, length = tensor.element, self.placement.lengths[name]
             size, code = stored.size, TYPE_CODES[stored.real]
             start = memory.allocate(length * size * self.placement.sets)
             support.stream.set_bytes(start, POISON, length * size * self.placement.sets)
             self.buffers[name] = Buffer(start, length, size, code, stored.parts)
-        self._fill_all()
+        for whole, name in itertools.product(self.placement.wholes, self.tensors):
+            self._fill(name, whole)
         self._tables = self._upload_tables()
 
     def address(self, name: str, iteration: int = 0, offset: int = 0) -> int | None:
@@ -65,19 +67,32 @@ class Operands:
             buffer.start + (iteration % self.placement.sets * buffer.length + offset) * buffer.size
         )
 
+    def locate(self, name: str, placed: Placed, iteration: int = 0) -> int | None:
+        """The address of one product's part of a tensor, or None if there is no such tensor."""
+        if (tensor := self.tensors.get(name)) is None:
+            return None
+        matrix = {"c": "d", "dense": self.triangle}.get(name) or name
+        if matrix in ("a", "b", "d"):
+            return self.address(name, iteration, getattr(placed, matrix))
+        whole = self.placement.wholes[0].size
+        rows = placed.row * tensor.strides(whole)[0] * (tensor.rows.side == "m")
+        copies = placed.expert * tensor.elements(whole) * (tensor.copies > 1)
+        return self.address(name, iteration, GUARD + rows + copies)
+
+    def strides(self, name: str) -> Strides:
+        """Of a tensor of scales; all 0 if there is none."""
+        if (tensor := self.tensors.get(name)) is None:
+            return Strides()
+        whole = self.placement.wholes[0].size
+        return Strides(*tensor.strides(whole), tensor.elements(whole) * (tensor.copies > 1))
+
     def vectors(self, placed: Placed, iteration: int) -> Vectors:
-        per_row = self.problem.scales == "row"
-        return Vectors(
-            self.address("bias", iteration),
-            self.address("scale_a", iteration, placed.row * per_row),
-            self.address("scale_b", iteration, placed.expert * (placed.n if per_row else 1)),
-        )
+        return Vectors(*(self.locate(name, placed, iteration) for name in Vectors._fields))
 
     def product(self, placed: Placed, iteration: int) -> Product:
-        offsets = {"a": placed.a, "b": placed.b, "c": placed.d, "d": placed.d}
-        pointers = [self.address(name, iteration, offset) for name, offset in offsets.items()]
-        strides = (placed.lda, placed.ldb, placed.n, placed.n)
-        return Product(placed.m, placed.n, placed.k, *pointers, *strides)
+        pointers = [self.locate(name, placed, iteration) for name in "abcd"]
+        ldd = self.tensors["d"].contiguous.of(placed.size)
+        return Product(*placed.size, *pointers, placed.lda, placed.ldb, ldd, ldd)
 
     def placed(self, iteration: int) -> list[Placed]:
         """The non-empty products of a launch."""
@@ -88,49 +103,41 @@ class Operands:
         return [self.product(placed, iteration) for placed in self.placed(iteration)]
 
     def arguments(self, iteration: int) -> Arguments:
-        problem = self.problem
-        m, n, k = problem.m, problem.n, problem.k
+        """All of a launch but its workspace and options."""
+        problem, whole = self.problem, self.placement.wholes[0]
+        size = problem.m, problem.n, problem.k
+        stride_a, stride_b, stride_d = (self.tensors[name].elements(size) for name in "abd")
         table = self._tables[iteration % len(self._tables)] if self._tables else None
         return Arguments(
-            product=self.product(self.placement.wholes[0], iteration),
+            product=self.product(whole, iteration),
             batch=problem.batch,
             groups=problem.groups or 0,
-            stride_a=m * k,
-            stride_b=k * n,
-            stride_c=m * n,
-            stride_d=m * n,
+            stride_a=stride_a,
+            stride_b=stride_b,
+            stride_c=stride_d,
+            stride_d=stride_d,
             alpha=problem.alpha,
             beta=problem.beta,
-            **self.vectors(self.placement.wholes[0], iteration)._asdict(),
-            scale_step=problem.scales == "row",
+            **self.vectors(whole, iteration)._asdict(),
+            scale_step=problem.numerics.a.scaling == PER_ROW,
+            scale_a_strides=self.strides("scale_a"),
+            scale_b_strides=self.strides("scale_b"),
             offsets=table if problem.has_experts else None,
             products=table if problem.sizes else None,
         )
 
-    def _fill_all(self) -> None:
-        copies = self.placement.copies
-        for whole in self.placement.wholes:
-            factors = {
-                "a": (whole.a, whole.m * whole.k * copies["a"]),
-                "b": (whole.b, whole.k * whole.n * copies["b"]),
-            }
-            for seed, (name, (offset, count)) in enumerate(factors.items()):
-                self._fill(name, offset, count, seed, triangle=name == self.triangle)
-                if name == self.triangle:
-                    self._fill("dense", offset, count, seed, triangle=True)
-            self._fill("c", whole.d, whole.m * whole.n * copies["d"], seed=2)
-        self._fill("bias", 0, self.problem.n, seed=3)
-        self._fill("scale_a", 0, self.problem.m, seed=4)
-        self._fill("scale_b", 0, self.problem.n * copies["b"], seed=5)
-
-    def _fill(self, name: str, offset: int, count: int, seed: int, triangle: bool = False) -> None:
-        if (buffer := self.buffers.get(name)) is None:
+    def _fill(self, name: str, whole: Placed) -> None:
+        """Write random numbers into one product's part of a tensor, in every set."""
+        problem, tensor, buffer = self.problem, self.tensors[name], self.buffers[name]
+        if tensor.content == "output":
             return
-        problem, count = self.problem, count * buffer.parts
-        start, stride = self.address(name, 0, offset), buffer.length * buffer.parts
-        fill = Fill(start, count, stride, seed + 8 * offset, complex=buffer.parts > 1)
-        fill.type, fill.scales = buffer.type_code, name.startswith("scale")
-        if triangle:
+        original = self.triangle if name == "dense" else name  # the two get the same numbers
+        seed = list(self.tensors).index(str(original)) + len(self.tensors) * whole.d
+        count = tensor.elements(whole.size) * tensor.copies * buffer.parts
+        fill = Fill(self.locate(name, whole), count, buffer.length * buffer.parts, seed)
+        fill.type, fill.complex = buffer.type_code, buffer.parts > 1
+        fill.scales = tensor.content == "scales"
+        if original == self.triangle:
             lower = (problem.fill == "lower") == (problem.layout[0] == "r")
             fill.order, fill.part = problem.k, PART_CODES["lower" if lower else "upper"]
             fill.unit, fill.dense = problem.diag == "unit", name == "dense"

@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from tiletune.space.dtypes import DTYPES, STORED
+from tiletune.space.dtypes import DTYPES
 from tiletune.space.problem import Problem
+from tiletune.space.tensors import Size, Tensor
 from tiletune.space.workload import routings, traffic_bytes
 
 GUARD = 8192  # elements before, between and after the matrices
@@ -30,6 +31,10 @@ class Placed:
     row: int = 0
     expert: int = 0
 
+    @property
+    def size(self) -> Size:
+        return self.m, self.n, self.k
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -37,14 +42,12 @@ class Placement:
 
     Attributes:
         wholes: The products whose matrices are filled: one, or one for each listed size.
-        copies: How many of each matrix follow one another: batches, or experts' weights.
         routings: The products of a launch, for each routing.
-        lengths: Of the buffers `a`, `b` and `d`, guards included.
+        lengths: Of each tensor's buffer, guards included.
         sets: The copies of all buffers that launches rotate through.
     """
 
     wholes: tuple[Placed, ...]
-    copies: dict[str, int]
     routings: tuple[tuple[Placed, ...], ...]
     lengths: dict[str, int]
     sets: int
@@ -57,16 +60,14 @@ class Placement:
 
 def place(problem: Problem, l2_bytes: int) -> Placement:
     """Pack a row-major problem's matrices, with guards around them."""
-    left, right = problem.factor_layouts
-    weights = problem.groups if problem.has_experts else None
-    copies = {"a": problem.batch, "b": weights or problem.batch, "d": problem.batch}
-    ends = dict.fromkeys("abd", GUARD)
+    tensors = buffers(problem)
+    ends = dict.fromkeys(tensors, GUARD)
     wholes = []
-    for m, n, k in problem.sizes or ((problem.m, problem.n, problem.k),):
-        lda, ldb = k if left == "r" else m, n if right == "r" else k
-        wholes.append(Placed(m, n, k, ends["a"], ends["b"], ends["d"], lda, ldb))
-        for name, elements in (("a", m * k), ("b", k * n), ("d", m * n)):
-            ends[name] += -(-elements * copies[name] // 256) * 256 + GUARD
+    for size in problem.sizes or ((problem.m, problem.n, problem.k),):
+        lds = (tensors[name].contiguous.of(size) for name in "ab")
+        wholes.append(Placed(*size, ends["a"], ends["b"], ends["d"], *lds))
+        for name, tensor in tensors.items():
+            ends[name] += -(-tensor.elements(size) * tensor.copies // 256) * 256 + GUARD
 
     every = [tuple(wholes)]
     if problem.has_experts:
@@ -74,7 +75,7 @@ def place(problem: Problem, l2_bytes: int) -> Placement:
         for routing in routings(problem):
             products, row = [], 0
             for expert, (m, n, k) in enumerate(routing):
-                a = whole.a + row * (k if left == "r" else 1)
+                a = whole.a + row * tensors["a"].strides(whole.size)[0]
                 b, d = whole.b + expert * k * n, whole.d + row * n
                 products.append(Placed(m, n, k, a, b, d, whole.lda, whole.ldb, row, expert))
                 row += m
@@ -83,7 +84,7 @@ def place(problem: Problem, l2_bytes: int) -> Placement:
     sets = min(MOST_SETS, math.ceil(ROTATION_L2S * l2_bytes / traffic_bytes(problem)))
     if sets > 1:
         sets = -(-sets // len(every)) * len(every)
-    return Placement(tuple(wholes), copies, tuple(every), ends, sets)
+    return Placement(tuple(wholes), tuple(every), ends, sets)
 
 
 def needs_dense_triangle(problem: Problem) -> bool:
@@ -96,30 +97,17 @@ def needs_dense_triangle(problem: Problem) -> bool:
     return problem.kind == "trmm" and DTYPES[problem.dtype].real not in ("f32", "f64")
 
 
-def buffers(problem: Problem, placement: Placement) -> dict[str, tuple[str, int]]:
-    """The element type and the length of each buffer in a set."""
-    dtype, lengths = DTYPES[problem.dtype], placement.lengths
-
-    def vector(name: str, count: int) -> tuple[str, int]:
-        return name, -(-count // 256) * 256 + GUARD
-
-    found = {name: (dtype.storage, lengths[name]) for name in "ab"}
-    found["d"] = dtype.output, lengths["d"]
-    if problem.beta:
-        found["c"] = found["d"]
-    if problem.bias:
-        found["bias"] = vector(dtype.output, problem.n)
-    if problem.scales:
-        found["scale_a"] = vector("f32", problem.m)
-        found["scale_b"] = vector("f32", problem.n * placement.copies["b"])
+def buffers(problem: Problem) -> dict[str, Tensor]:
+    """The tensors in a set: the problem's, and the triangle written out if a baseline needs it."""
+    tensors = dict(problem.tensors)
     if needs_dense_triangle(problem):
-        found["dense"] = found["b" if problem.side == "right" else "a"]
-    return found
+        tensors["dense"] = tensors["b" if problem.side == "right" else "a"]
+    return tensors
 
 
 def footprint_bytes(problem: Problem, l2_bytes: int) -> int:
     """The device memory that tuning a problem takes: operands, and a reference a routing."""
     placement = place(problem, l2_bytes)
-    one_set = sum(STORED[t].size * length for t, length in buffers(problem, placement).values())
+    one_set = sum(t.element.size * placement.lengths[name] for name, t in buffers(problem).items())
     reference = 8 * DTYPES[problem.dtype].parts * placement.lengths["d"]
     return one_set * placement.sets + reference * len(placement.routings)

@@ -11,7 +11,10 @@ from functools import cached_property
 from typing import Any
 
 from tiletune.errors import TiletuneError, require_choice
-from tiletune.space.dtypes import DTYPES
+from tiletune.space.dtypes import DTYPES, STORED
+from tiletune.space.numerics import SCALINGS, Numerics, OperandFormat
+from tiletune.space.tensors import Fusion, Tensor, product_tensors
+from tiletune.space.tensors import Size as Size
 
 KINDS = ("gemm", "grouped", "trmm")
 LAYOUTS = ("rc", "rr", "cr", "cc", "rcc", "rrc", "crc", "ccc")
@@ -21,11 +24,9 @@ TRIANGLE_CHOICES = {
     "diag": ("nonunit", "unit"),
 }
 LAYOUT_NAMES = {"r": "row", "c": "col"}
-SCALES = ("tensor", "row")
+SCALES = tuple(SCALINGS)
 MAX_EXTENT = 2**31 - 1  # kernels index rows and columns with int32
 ROUTINGS = 3  # of a problem with experts; each takes a reference of its own on the GPU
-
-Size = tuple[int, int, int]
 
 _JSON_COLUMNS = ("sizes", "expert_counts")
 _OPPOSITE = {
@@ -236,6 +237,60 @@ class Problem:
         """The layouts of the left [m,k] and the right [k,n] factor."""
         a, b = self.layout[0], self.layout[1]
         return (b, a) if self.side == "right" else (a, b)
+
+    @cached_property
+    def numerics(self) -> Numerics:
+        """The format of each operand, and the types of the products, the sums and the output."""
+        dtype = DTYPES[self.dtype]
+        scalings = SCALINGS[self.scales] if self.scales else (None, None)
+        a, b = (OperandFormat(STORED[dtype.storage], scaling) for scaling in scalings)
+        sums, output = STORED[dtype.accumulator], STORED[dtype.output]
+        return Numerics(a, b, dtype, sums, output, self.fast_accum)
+
+    @property
+    def fusion(self) -> Fusion:
+        """What the kernel does besides multiplying."""
+        return Fusion(bias=self.bias, source=self.beta != 0)
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """What the row-major form of the problem reads and writes."""
+        one = self.row_major
+        experts = one.groups if one.has_experts else None
+        return product_tensors(one.numerics, one.fusion, one.factor_layouts, one.batch, experts)
+
+    @cached_property
+    def features(self) -> tuple[str, ...]:
+        """A word for each thing that its kernel must do, beyond its kind, type and layout.
+
+        Families list the words that they serve, and a bundle's flags stand for them.
+        """
+        words = (
+            self.bias and "bias",
+            self.beta != 0 and "beta",
+            *(self.side, self.fill, self.diag),
+            self.trans and "trans",
+            self.conj and "conj",
+            self.scales and f"{self.scales}_scales",
+            self.fast_accum and "fast_accum",
+        )
+        return tuple(word for word in words if word)
+
+    @cached_property
+    def signature(self) -> str:
+        """A C identifier that says all but the sizes, the routing and the values of the scalars."""
+        counts = {
+            f"{self.groups}experts": self.has_experts,
+            f"{self.groups}sizes": self.sizes,
+            f"batch{self.batch}": self.batch > 1,
+        }
+        shown = (word for word, applies in counts.items() if applies)
+        return "_".join([self.kind, self.dtype, self.layout, *shown, *self.features])
+
+    @property
+    def series(self) -> Hashable:
+        """Equal for the problems that differ at most in m, the routing and the scalars' values."""
+        return self.signature, self.n, None if self.side == "left" else self.k, self.sizes
 
     @property
     def flops(self) -> int:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 
-from tiletune.space.dtypes import DTYPES
-from tiletune.space.problem import ROUTINGS, Problem, Size
+from tiletune.space.problem import ROUTINGS, Problem
+from tiletune.space.tensors import Size, Tensor
 
 _DRAWS = 1 << 16  # beyond this many rows the draw is scaled up, which keeps it quick
 
@@ -62,22 +62,25 @@ def row_range(problem: Problem) -> tuple[int, int]:
 @lru_cache(maxsize=256)
 def traffic_bytes(problem: Problem) -> float:
     """Bytes that an average launch must move: each input read once, the output written once."""
-    dtype, total = DTYPES[problem.dtype], 0.0
-    for (m, n, k), count in size_counts(problem):
-        unread = k * (k - 1) / 2 if problem.kind == "trmm" else 0
-        outputs = m * n * (2 if problem.beta else 1)
-        total += count * ((m * k + k * n - unread) * dtype.size + outputs * dtype.output_size)
+    matrices = [tensor for tensor in problem.tensors.values() if tensor.is_matrix]
+    total = 0.0
+    for size, count in size_counts(problem.row_major):
+        unread = size[2] * (size[2] - 1) / 2 if problem.kind == "trmm" else 0
+        stored = sum(tensor.elements(size) * tensor.element.size for tensor in matrices)
+        total += count * (stored - unread * problem.numerics.a.element.size)
     return total
 
 
 @lru_cache(maxsize=256)
 def alignments(problem: Problem) -> tuple[int, int, int]:
     """The widest access, in elements and of 16 bytes at most, to each factor and to the output."""
-    left, right = problem.factor_layouts
-    dtype = DTYPES[problem.dtype]
-    found = [16 // dtype.size, 16 // dtype.size, 16 // dtype.output_size]
-    for m, n, k in problem.sizes or ((problem.m, problem.n, problem.k),):
-        rows = 1 if problem.has_experts else m  # an expert may start at any row
-        extents = (k if left == "r" else rows, n if right == "r" else k, n)
-        found = [min(old, e & -e or old) for old, e in zip(found, extents, strict=True)]
-    return found[0], found[1], found[2]
+
+    def widest(tensor: Tensor) -> int:
+        sizes = problem.sizes or ((problem.m, problem.n, problem.k),)
+        if problem.has_experts:  # an expert may start at any row
+            sizes = ((1, problem.n, problem.k),)
+        extents = filter(None, map(tensor.contiguous.of, sizes))
+        return min([16 // tensor.element.size, *(extent & -extent for extent in extents)])
+
+    left, right, output = (widest(problem.tensors[name]) for name in "abd")
+    return left, right, output

@@ -18,6 +18,25 @@ typedef struct {
   int64_t lda, ldb, ldc, ldd;
 } tiletune_product;
 
+// How an array of scales lies in memory: the elements from one scale to the next.
+typedef struct {
+  int64_t outer;   // along a's rows, or b's columns
+  int64_t k;       // along k
+  int64_t expert;  // from one expert's to the next
+} tiletune_strides;
+
+// What a whole mixture-of-experts layer takes besides a product's arguments.
+typedef struct {
+  const void *expert_ids;        // [m, top_k]
+  const float *routing_weights;  // [m, top_k]
+  int32_t id_bytes, top_k;       // an id has 4 or 8 bytes
+  const void *down, *bias_down;  // the second product's weights; the others as for b
+  const float *scale_down;
+  const void *zeros_down;
+  int64_t ld_down, stride_down;
+  tiletune_strides scale_down_strides;
+} tiletune_layer;
+
 typedef struct {
   tiletune_product product;  // for experts, m is the total of all rows
   int32_t batch, groups;
@@ -27,9 +46,15 @@ typedef struct {
   const int32_t *offsets;            // experts: each group's end row
   const tiletune_product *products;  // a list of sizes: one for each group
   const float *scale_a, *scale_b;    // for a's rows and b's columns (of each expert), or null
-  int32_t scale_step;                // 1; or 0 for one scale a matrix
+  int32_t scale_step;                // 1; 0 for one scale a matrix; 2 if only b, 3 if only a has one
   void *workspace;                   // NAME_workspace bytes, aligned to 256, and this stream's own
   int32_t options[8];                // the launch axes, in the family's order
+
+  // Members are only ever added at the end. A bundle reads those below only for a problem that
+  // needs them, so a caller that was built with an older header stays right.
+  tiletune_strides scale_a_strides, scale_b_strides;  // of block scales
+  const void *zeros_b;  // the zero points of quantized weights, or null
+  tiletune_layer layer;
 } tiletune_arguments;
 
 // The caller sets the first two members, and NAME_open the others, for the current device.

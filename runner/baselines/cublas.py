@@ -12,8 +12,8 @@ from typing import Any
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from tiletune.errors import TiletuneError
+from tiletune.formats.abi import Product
 from tiletune.runner.driver import Memory, Stream
-from tiletune.runner.launch import Product
 from tiletune.runner.operands import Vectors
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.problem import Problem
@@ -83,7 +83,10 @@ class _Terms:
         dtype = DTYPES[problem.dtype]
         self.real: Any = c_int if dtype.is_integer else c_double if dtype.real == "f64" else c_float
         self.alpha, self.beta = self.scalar(problem.alpha), self.scalar(problem.beta)
-        self.data, self.output = _DATA_TYPES[dtype.storage], _DATA_TYPES[dtype.output]
+        self.data, self.output = (
+            _DATA_TYPES[dtype.storage],
+            _DATA_TYPES[problem.numerics.output.name],
+        )
         self.scale = _DATA_TYPES[dtype.accumulator]
         self.compute = _COMPUTE_TYPES.get(dtype.real, _COMPUTE_32F)
         self.trans_a, self.trans_b = (int(layout == "c") for layout in problem.factor_layouts)

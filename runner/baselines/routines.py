@@ -4,9 +4,9 @@ import struct
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 
+from tiletune.formats.abi import Product
 from tiletune.runner.baselines.cublas import BLAS_LETTERS, Cublas, Matmul
 from tiletune.runner.driver import Memory, Stream
-from tiletune.runner.launch import Product
 from tiletune.runner.operands import Launch, Operands
 from tiletune.runner.placement import Placed, needs_dense_triangle
 from tiletune.space.dtypes import DTYPES
@@ -66,8 +66,7 @@ def _triangular_routines(cublas: Cublas, operands: Operands) -> dict[str, Launch
 
 def _with_dense_triangle(operands: Operands, iteration: int) -> Product:
     (product,), (whole,) = operands.products(iteration), operands.placement.wholes
-    name = str(operands.triangle)
-    setattr(product, name, operands.address("dense", iteration, getattr(whole, name)))
+    setattr(product, str(operands.triangle), operands.locate("dense", whole, iteration))
     return product
 
 

@@ -112,8 +112,10 @@ struct Factor {
   i64 outer_stride, k_stride, batch_stride;  // outer is m for the left factor and n for the right
   int part;                                  // as a matrix [outer, k]
   int unit;
+  int outer_doubled, k_doubled, conjugate, type;
   const float *scales;  // or null
-  int outer_doubled, k_doubled, conjugate;
+  i64 scale_outer_stride, scale_k_stride;
+  int outer_block, k_block;  // the elements that share a scale
 };
 
 struct Reference {
@@ -122,18 +124,18 @@ struct Reference {
   double *d;
   double alpha, beta;
   i64 m, n, k;
-  int type, output_type, scale_step, blocks;
+  int output_type, blocks;
   int border_only;  // compute only the first row and the first column of tiles
 };
 
 // One expert's tiles would leave most of the GPU idle.
 struct References {
-  Reference each[16];
+  Reference each[12];
 };
 
 constexpr int kTile = 64, kDepth = 16;
 
-__device__ void stage(double (&tile)[kDepth][kTile + 1], const Factor &f, int type, i64 batch,
+__device__ void stage(double (&tile)[kDepth][kTile + 1], const Factor &f, i64 batch,
                       i64 outer0, i64 outers, i64 k0, i64 k) {
   for (int i = threadIdx.x; i < kTile * kDepth; i += blockDim.x) {
     int o = f.k_stride == 1 ? i / kDepth : i % kTile, d = f.k_stride == 1 ? i % kDepth : i / kTile;
@@ -143,8 +145,12 @@ __device__ void stage(double (&tile)[kDepth][kTile + 1], const Factor &f, int ty
       i64 index = batch * f.batch_stride + outer * f.outer_stride + depth * f.k_stride;
       int imaginary = (o & f.outer_doubled) ^ (d & f.k_doubled);
       value = f.unit && outer == depth ? !imaginary
-                                       : load(f.data, (index << f.k_doubled) + imaginary, type);
+                                       : load(f.data, (index << f.k_doubled) + imaginary, f.type);
       if (imaginary && f.conjugate != (~o & f.outer_doubled)) value = -value;
+      if (f.scales) {
+        value *= f.scales[int(outer) / f.outer_block * f.scale_outer_stride +
+                          int(depth) / f.k_block * f.scale_k_stride];
+      }
     }
     tile[d][o] = value;
   }
@@ -168,8 +174,8 @@ __device__ void product(const Reference &r) {
     };
     if (skips(r.left, m0) || skips(r.right, n0)) continue;
     __syncthreads();
-    stage(left, r.left, r.type, batch, m0, r.m, k0, r.k);
-    stage(right, r.right, r.type, batch, n0, r.n, k0, r.k);
+    stage(left, r.left, batch, m0, r.m, k0, r.k);
+    stage(right, r.right, batch, n0, r.n, k0, r.k);
     __syncthreads();
     for (int d = 0; d < kDepth; ++d) {
 #pragma unroll
@@ -192,8 +198,6 @@ __device__ void product(const Reference &r) {
     i64 index = (batch * r.m + row) * r.n + column;
     double total = sum[e / 4][e % 4], rest = lost[e / 4][e % 4];
     double value = r.alpha * (isfinite(rest) ? total + rest : total);
-    if (r.left.scales) value *= r.left.scales[row * r.scale_step];
-    if (r.right.scales) value *= r.right.scales[column * r.scale_step];
     if (r.c) value += r.beta * load(r.c, index, r.output_type);
     if (r.bias) value += load(r.bias, column, r.output_type);
     r.d[index] = r.output_type == kS32 ? int(i64(value)) : value;  // s32 wraps around

@@ -14,7 +14,7 @@ from tiletune.runner.driver import Stream, call
 POISON = 0xFF
 TYPE_CODES = {"f16": 0, "bf16": 1, "f32": 2, "f64": 3, "s32": 4, "s8": 5, "e4m3": 6, "e5m2": 7}
 PART_CODES = {None: 0, "lower": 1, "upper": 2}
-REFERENCE_TILE, REFERENCES_AT_ONCE = 64, 16
+REFERENCE_TILE, REFERENCES_AT_ONCE = 64, 12  # a kernel's parameters take 4 KiB at most
 THREADS = 256
 
 
@@ -34,9 +34,10 @@ class Factor(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         *_members(c_int64, "outer_stride k_stride batch_stride"),
-        *_members(c_int32, "part unit"),
+        *_members(c_int32, "part unit outer_doubled k_doubled conjugate type"),
         ("scales", c_void_p),
-        *_members(c_int32, "outer_doubled k_doubled conjugate"),
+        *_members(c_int64, "scale_outer_stride scale_k_stride"),
+        *_members(c_int32, "outer_block k_block"),
     )
 
 
@@ -46,7 +47,7 @@ class Reference(ctypes.Structure):
         *_members(c_void_p, "c bias d"),
         *_members(c_double, "alpha beta"),
         *_members(c_int64, "m n k"),
-        *_members(c_int32, "type output_type scale_step blocks border_only"),
+        *_members(c_int32, "output_type blocks border_only"),
     )
 
 

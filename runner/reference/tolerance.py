@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-from tiletune.space.dtypes import DTYPES, STORED
 from tiletune.space.problem import Problem
 
 MARGIN = 2.0  # times the error of the vendor's routine, or of rounding alone if that is larger
@@ -36,39 +35,39 @@ class Tolerance:
 
     def for_special_values(self, problem: Problem) -> "Tolerance":
         """The limits where an output is one huge term, whose error no other terms average out."""
-        dtype = DTYPES[problem.dtype]
-        if dtype.is_integer:
+        numerics = problem.numerics
+        if numerics.multiply.is_integer:
             return self
-        in_sums = LARGEST[STORED[dtype.accumulator].real] * min(1, abs(problem.alpha) or 1)
-        overflow = NEAR_OVERFLOW * min(in_sums, LARGEST[STORED[dtype.output].real])
+        in_sums = LARGEST[numerics.accumulator.real] * min(1, abs(problem.alpha) or 1)
+        overflow = NEAR_OVERFLOW * min(in_sums, LARGEST[numerics.output.real])
         return replace(self, relative=4 * self.relative, overflow=overflow)
 
 
 def rounding_error(problem: Problem) -> float:
     """The overall error that a kernel of the problem's precision cannot avoid."""
-    dtype = DTYPES[problem.dtype]
+    numerics, dtype = problem.numerics, problem.numerics.multiply
     additions = problem.k * dtype.parts
     terms = [
-        TYPICAL_ROUNDING * STORED[dtype.output].roundoff,
-        TYPICAL_ROUNDING * STORED[dtype.accumulator].roundoff * math.sqrt(additions / 2),
+        TYPICAL_ROUNDING * numerics.output.roundoff,
+        TYPICAL_ROUNDING * numerics.accumulator.roundoff * math.sqrt(additions / 2),
     ]
     if dtype.name != dtype.storage:  # both factors are rounded on the way in
         terms.append(TYPICAL_ROUNDING * dtype.roundoff * math.sqrt(2))
     if dtype.real == "f32":
         terms.append(SPLIT_F32_ERROR)
-    if problem.fast_accum:
+    if numerics.fast_accum:
         terms.append(FAST_ACCUM_DRIFT * problem.k)
     return math.hypot(*terms)
 
 
 def tolerance(problem: Problem, vendor_error: float = 0.0) -> Tolerance:
     """Integers have no error of rounding, so their limits are all 0."""
-    dtype = DTYPES[problem.dtype]
+    numerics, dtype = problem.numerics, problem.numerics.multiply
     overall = MARGIN * max(vendor_error, rounding_error(problem))
     magnitude = math.sqrt(
         problem.alpha**2 * problem.k * dtype.parts + problem.beta**2 + problem.bias
     )
-    if problem.scales:  # each of the two is up to 1.5
+    if numerics.a.scaling:  # each of the two is up to 1.5
         magnitude *= 2.25
-    relative = 2 * STORED[dtype.output].roundoff + overall
+    relative = 2 * numerics.output.roundoff + overall
     return Tolerance(overall, 8 * overall * magnitude, relative, magnitude)

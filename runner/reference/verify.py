@@ -7,23 +7,16 @@ from functools import partial
 
 from tiletune.runner.driver import Graph, Memory
 from tiletune.runner.operands import Launch, Operands
-from tiletune.runner.placement import Placed
 from tiletune.runner.reference.kernels import (
-    PART_CODES,
     POISON,
-    REFERENCE_TILE,
-    REFERENCES_AT_ONCE,
     Compare,
     ErrorStats,
-    Factor,
-    Reference,
-    References,
     Support,
 )
+from tiletune.runner.reference.product import compute_reference
 from tiletune.runner.reference.special_values import special_values
 from tiletune.runner.reference.tolerance import Tolerance
 from tiletune.runner.result import Result, Status
-from tiletune.space.dtypes import DTYPES
 
 
 class Verifier:
@@ -38,9 +31,7 @@ class Verifier:
         for iteration in range(len(operands.placement.routings)):
             self.references.append(memory.allocate(8 * self._length))
             support.stream.set_bytes(self.references[-1], POISON, 8 * self._length)
-            self._compute(
-                [self._reference(placed, iteration) for placed in operands.placed(iteration)]
-            )
+            compute_reference(operands, iteration, self.references[-1])
 
     def check(self, launch: Launch, tolerance: Tolerance) -> Result:
         """Run on every routing, from a graph, into a poisoned output."""
@@ -57,13 +48,12 @@ class Verifier:
         self, launches: Sequence[Launch], tolerance: Tolerance
     ) -> list[Result]:
         """Run each on operands that hold infinities, NaN and the largest numbers."""
-        affected = self._reference(self._operands.placed(0)[0], 0)
-        affected.border_only = True
+        recompute = partial(compute_reference, self._operands, 0, self.references[0], border=True)
         limits = tolerance.for_special_values(self._operands.problem)
         with special_values(self._operands):
-            self._compute([affected])
+            recompute()
             found = [self._compare(launch, 0, limits) for launch in launches]
-        self._compute([affected])
+        recompute()
         cause = "with infinities, NaN and the largest numbers in its operands"
         return [
             Result(Status.WRONG_RESULT, f"{cause}, {self._wrong(stats)}")
@@ -114,34 +104,3 @@ class Verifier:
         group = max(number for number, whole in enumerate(wholes) if whole.d <= index)
         row, column = divmod(index - wholes[group].d, wholes[group].n)
         return f"row {row}, column {column}" + (f" of group {group}" if len(wholes) > 1 else "")
-
-    def _compute(self, jobs: list[Reference]) -> None:
-        compensated = DTYPES[self._operands.problem.dtype].real == "f64"
-        name = "reference_compensated" if compensated else "reference"
-        for first in range(0, len(jobs), REFERENCES_AT_ONCE):
-            some = tuple(jobs[first : first + REFERENCES_AT_ONCE])
-            self._support.run(name, References(some), max(job.blocks for job in some), len(some))
-
-    def _reference(self, placed: Placed, iteration: int) -> Reference:
-        operands, problem = self._operands, self._operands.problem
-        p = operands.product(placed, iteration)
-        left_layout, right_layout = problem.factor_layouts
-        left = Factor(p.a, *((p.lda, 1) if left_layout == "r" else (1, p.lda)), p.m * p.k)
-        right = Factor(p.b, *((1, p.ldb) if right_layout == "r" else (p.ldb, 1)), p.k * p.n)
-        if problem.side == "left":
-            left.part, left.unit = PART_CODES[problem.fill], problem.diag == "unit"
-        elif problem.side == "right":  # seen as [n, k], it is the other triangle
-            right.part = PART_CODES["upper" if problem.fill == "lower" else "lower"]
-            right.unit = problem.diag == "unit"
-        parts = self._output.parts
-        left.k_doubled = right.k_doubled = right.outer_doubled = parts > 1
-        (right if problem.side == "right" else left).conjugate = problem.conj
-        n, k = p.n * parts, p.k * parts
-        bias, left.scales, right.scales = operands.vectors(placed, iteration)
-        return Reference(
-            *(left, right, p.c, bias),
-            *(self.references[iteration] + 8 * parts * placed.d, problem.alpha, problem.beta),
-            *(p.m, n, k, *(operands.buffers[name].type_code for name in "ad")),
-            problem.scales == "row",
-            problem.batch * -(-p.m // REFERENCE_TILE) * -(-n // REFERENCE_TILE),
-        )

@@ -11,8 +11,7 @@ from typing import Any
 from tiletune.audit.problems import plain_problem, ragged_problem
 from tiletune.runner.reference.repeats import NEIGHBOUR_SMEM_BYTES
 from tiletune.space.config import Config, Value
-from tiletune.space.enumeration import HasVariants, enumerate_space
-from tiletune.space.families.cutlass2x.parsing import OP_CLASSES
+from tiletune.space.enumeration import enumerate_space
 from tiletune.space.family import Axes, Family
 from tiletune.space.problem import Problem
 from tiletune.space.rules import Reason, broken_rules
@@ -99,10 +98,8 @@ class Sampler:
         return [*list(legal.values())[:accepted], *itertools.islice(in_turns, rejected)]
 
     def _find_strata(self) -> Iterator[_Stratum]:
-        scope, classes = self._scope, [self._scope.narrowed]
-        has_classes = "op_class" in self._family.config_type.names("axis")
-        if isinstance(self._family, HasVariants) and has_classes and not scope.narrowed:
-            classes = [{"op_class": (name,)} for name in OP_CLASSES]
+        scope = self._scope
+        classes = [scope.narrowed] if scope.narrowed else self._family.variants
         for kind, dtype, narrowed in itertools.product(scope.kinds, scope.dtypes, classes):
             if (problem := plain_problem(kind, dtype)) is None:
                 continue
@@ -117,9 +114,7 @@ class Sampler:
             yield from (_Stratum(kind, dtype, narrowed, targets) for targets in alike.values())
 
     def _axes(self, problem: Problem, target: Target, narrowed: Axes) -> Axes:
-        family = self._family
-        if isinstance(family, HasVariants):
-            family = family.variant(problem.row_major, target, narrowed)
+        family = self._family.variant(problem.row_major, target, narrowed)
         return {**family.axes(problem.row_major, target), **narrowed}
 
     def _draw(self, problem: Problem, target: Target, narrowed: Axes) -> Config | None:

@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from tiletune.export.routes import Product, Route
+from tiletune.formats.abi import flags
 from tiletune.formats.run_folder import FORMAT_VERSION
-from tiletune.serving.library import flags
 from tiletune.space.config import MOST_LAUNCH_AXES
-from tiletune.space.dtypes import DTYPES
 from tiletune.space.problem import MAX_EXTENT
+from tiletune.space.tensors import Tensor
 
 Builds = Mapping[str, Mapping[int, tuple[str, str | None]]]  # kernel, capability: library, image
 
@@ -33,14 +33,24 @@ def dispatch_text(
 
 def _product_records(product: Product, places: Mapping[str, int]) -> Iterator[Sequence[object]]:
     one = product.problem.row_major
-    dtype, count = DTYPES[one.dtype], one.groups or one.batch
+    count, tensors = one.groups or one.batch, one.tensors
     described = (one.kind, one.dtype, one.layout, flags(one), *product.extents, count)
-    yield "product", *described, dtype.size, dtype.output_size, *itertools.chain(*one.sizes)
+    element_sizes = (tensors[name].element.size for name in "ad")
+    # The tensors come last on the line, where a library of 0.1.0 does not look.
+    listed = (word for name, tensor in tensors.items() for word in _tensor_words(name, tensor))
+    yield "product", *described, *element_sizes, *itertools.chain(*one.sizes), *listed
     for route in product.routes:
         span = (1, MAX_EXTENT) if one.sizes else (route.first, route.last)
         options = (*route.config.launch_options, *[0] * MOST_LAUNCH_AXES)[:MOST_LAUNCH_AXES]
         kernel = places[route.config.kernel_name]
         yield "plan", *span, route.multiple, kernel, _faster_vendor(route), *map(int, options)
+
+
+def _tensor_words(name: str, tensor: Tensor) -> Sequence[object]:
+    """Scales that vary along k have strides of the caller's choice, so no side is contiguous."""
+    strided = tensor.content == "scales" and tensor.is_matrix
+    side = None if strided else tensor.contiguous.side
+    return name, tensor.element.size, side or 1, int(tensor.copies > 1)
 
 
 def _faster_vendor(route: Route) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tiletune.errors import TiletuneError
-from tiletune.runner.launch import Arguments
+from tiletune.formats.abi import Arguments, flags
 from tiletune.serving.bundle import LIBRARY_FILE, withdrawn_kernels
 from tiletune.space.problem import Problem
 
@@ -50,22 +50,6 @@ class Plan(NamedTuple):
     address: int
     kernel: str
     faster_vendor: str | None
-
-
-def flags(problem: Problem) -> int:
-    """The header's flags for a row-major problem, from the lowest bit."""
-    bits = (
-        problem.bias,
-        problem.beta != 0,
-        problem.scales == "tensor",
-        problem.scales == "row",
-        problem.fast_accum,
-        problem.side == "right",
-        problem.fill == "upper",
-        problem.diag == "unit",
-        problem.conj,
-    )
-    return sum(bit << place for place, bit in enumerate(bits))
 
 
 class Library:

@@ -2,9 +2,13 @@
 
 namespace {
 
-// Checks the sizes, and adds what the plan decides.
-int complete(const Plan &plan, tiletune_arguments &call) {
+// Copies a caller's arguments into `call`, checks the sizes, and adds what the plan decides.
+int complete(const Plan &plan, const tiletune_arguments *given, tiletune_arguments &call) {
   const Product &product = *plan.product;
+  // A caller of format 1's problems may have been built with a header whose structure ends early.
+  bool format_1 = !(product.flags & ~{{ FORMAT_1_FLAGS }}u);
+  call = {};
+  memcpy(&call, given, format_1 ? offsetof(tiletune_arguments, scale_a_strides) : sizeof call);
   const tiletune_product &p = call.product;
   if (!plan.bundle->prepared) return fail(TILETUNE_BAD_ARGUMENTS, "call tiletune_prepare first");
   if (!plan.serves(p.m, p.n, p.k)) {
@@ -28,7 +32,6 @@ int check_presence(const char *name, bool given, bool needed) {
 // `width` is the extent that is contiguous in memory.
 int check_matrix(const char *name, const void *data, int64_t size, int64_t width, int64_t ld,
                  int64_t stride = 0) {
-  CHECK(check_presence(name, data, true));
   if (ld < width || stride < 0) {
     return fail(TILETUNE_BAD_ARGUMENTS, string(name) + " has the leading dimension " + to_string(ld) +
                                             " and the stride " + to_string(stride) +
@@ -40,30 +43,38 @@ int check_matrix(const char *name, const void *data, int64_t size, int64_t width
                                        " must be multiples of " + to_string(bytes) + " bytes");
 }
 
+// Where a call has a tensor. One without a leading dimension of its own is packed.
+struct Argument {
+  const char *name;
+  const void *data;
+  const int64_t *ld = nullptr;
+  int64_t stride = 0;
+};
+
 int check_operands(const Product &product, const tiletune_arguments &call) {
   const tiletune_product &p = call.product;
-  bool listed = !product.sizes.empty(), experts = call.groups && !listed, batched = call.batch > 1;
-  bool scaled = product.flags & (TILETUNE_TENSOR_SCALES | TILETUNE_ROW_SCALES);
-  CHECK(check_presence("bias", call.bias, product.flags & TILETUNE_BIAS));
+  bool listed = !product.sizes.empty();
   CHECK(check_presence("beta", call.beta != 0, product.flags & TILETUNE_SOURCE));
-  CHECK(check_presence("scale_a", call.scale_a, scaled));
-  CHECK(check_presence("scale_b", call.scale_b, scaled));
-  CHECK(check_presence("offsets", call.offsets, experts));
+  CHECK(check_presence("offsets", call.offsets, product.kind == "grouped" && !listed));
   CHECK(check_presence("products", call.products, listed));
-  if (listed) return TILETUNE_OK;  // their matrices are described on the device
 
-  bool right = product.flags & TILETUNE_RIGHT;
-  int64_t in = product.operand_size, out = product.output_size;
-  int64_t width_a = product.layout[right] == 'r' ? p.k : p.m;
-  int64_t width_b = product.layout[!right] == 'r' ? p.n : p.k;
-  CHECK(check_matrix("a", p.a, in, width_a, p.lda, batched * call.stride_a));
-  CHECK(check_matrix("b", p.b, in, width_b, p.ldb, (batched || experts) * call.stride_b));
-  CHECK(check_matrix("d", p.d, out, p.n, p.ldd, batched * call.stride_d));
-  if (call.beta != 0) CHECK(check_matrix("c", p.c, out, p.n, p.ldc, batched * call.stride_c));
-  if (call.bias) CHECK(check_matrix("bias", call.bias, out, p.n, p.n));
-  if (call.scale_step) {
-    CHECK(check_matrix("scale_a", call.scale_a, sizeof(float), p.m, p.m));
-    CHECK(check_matrix("scale_b", call.scale_b, sizeof(float), p.n, p.n));
+  const Argument arguments[] = {
+      {"a", p.a, &p.lda, call.stride_a},
+      {"b", p.b, &p.ldb, call.stride_b},
+      {"c", call.beta != 0 ? p.c : nullptr, &p.ldc, call.stride_c},
+      {"d", p.d, &p.ldd, call.stride_d},
+      {"bias", call.bias},
+      {"scale_a", call.scale_a},
+      {"scale_b", call.scale_b},
+  };
+  for (const auto &[name, data, ld, stride] : arguments) {
+    if (listed && ld) continue;  // those matrices are described on the device
+    auto found = product.tensors.find(name);
+    CHECK(check_presence(name, data, found != product.tensors.end()));
+    if (!data) continue;
+    auto [bytes, side, stacked] = found->second;
+    int64_t width = side == 'm' ? p.m : side == 'n' ? p.n : side == 'k' ? p.k : 1;
+    CHECK(check_matrix(name, data, bytes, width, ld ? *ld : width, stacked * stride));
   }
   return TILETUNE_OK;
 }

@@ -31,12 +31,20 @@ struct Plan : tiletune_plan {
   bool serves(int32_t m, int32_t n, int32_t k) const;
 };
 
+// One of a problem's tensors, as far as a call is held against it.
+struct Tensor {
+  int32_t element_bytes;
+  char contiguous;  // m, n or k, whichever has neighbours in memory; or 1
+  bool stacked;     // it has a copy for each matrix of a batch, or for each expert
+};
+
 // A problem at any size. The extents that vary, all together, are 0.
 struct Product {
   string kind, dtype, layout;
   uint32_t flags;
   int32_t m, n, k, count, operand_size, output_size;
   std::vector<int32_t> sizes;
+  std::map<string, Tensor> tensors;
   std::vector<Plan> plans;  // the first that serves is the one to use
 
   bool is(const tiletune_problem &p) const {
@@ -92,6 +100,21 @@ int read_file(const tiletune_bundle &bundle, const string &name, string &bytes) 
   return TILETUNE_OK;
 }
 
+// The list for a product that tiletune 0.1.0 wrote, whose records have none.
+void list_format_1_tensors(Product &p) {
+  bool right = p.flags & TILETUNE_RIGHT, by_row = p.flags & TILETUNE_ROW_SCALES;
+  bool batched = p.kind != "grouped" && p.count > 1;
+  p.tensors["a"] = {p.operand_size, p.layout[right] == 'r' ? 'k' : 'm', batched};
+  p.tensors["b"] = {p.operand_size, p.layout[!right] == 'r' ? 'n' : 'k', p.count > 1};
+  p.tensors["d"] = {p.output_size, 'n', batched};
+  if (p.flags & TILETUNE_SOURCE) p.tensors["c"] = p.tensors["d"];
+  if (p.flags & TILETUNE_BIAS) p.tensors["bias"] = {p.output_size, 'n', false};
+  if (by_row || p.flags & TILETUNE_TENSOR_SCALES) {
+    p.tensors["scale_a"] = {4, by_row ? 'm' : '1', false};
+    p.tensors["scale_b"] = {4, by_row ? 'n' : '1', false};
+  }
+}
+
 // A build belongs to the last kernel before it, and a plan to the last product.
 bool read_record(tiletune_bundle &bundle, const string &word, std::istream &in) {
   if (word == "device") return bool(std::getline(in >> std::ws, bundle.timed_on));
@@ -106,7 +129,14 @@ bool read_record(tiletune_bundle &bundle, const string &word, std::istream &in) 
     in >> p.kind >> p.dtype >> p.layout >> p.flags >> p.m >> p.n >> p.k >> p.count;
     if (!(in >> p.operand_size >> p.output_size)) return false;
     for (int32_t extent; in >> extent;) p.sizes.push_back(extent);
-    return p.layout.size() == 2 && (p.sizes.empty() || p.sizes.size() == 3 * size_t(p.count));
+    if (p.layout.size() != 2) return false;
+    in.clear();
+    for (string name; in >> name;) {
+      Tensor &tensor = p.tensors[name];
+      if (!(in >> tensor.element_bytes >> tensor.contiguous >> tensor.stacked)) return false;
+    }
+    if (p.tensors.empty()) list_format_1_tensors(p);
+    return p.sizes.empty() || p.sizes.size() == 3 * size_t(p.count);
   }
   if (word == "plan" && !bundle.products.empty()) {
     Plan &p = bundle.products.back().plans.emplace_back();

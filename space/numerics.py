@@ -1,0 +1,53 @@
+"""How a problem's numbers are stored, scaled, multiplied and summed."""
+
+from dataclasses import dataclass
+
+from tiletune.space.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Which elements of an operand share one f32 scale. None stands for the whole extent.
+
+    Attributes:
+        outer: So many rows of A, or columns of B.
+        k: So many elements along k.
+    """
+
+    outer: int | None
+    k: int | None
+
+
+PER_TENSOR, PER_ROW = Scaling(None, None), Scaling(1, None)
+
+# For each value of `Problem.scales`, how A and how B is scaled.
+SCALINGS = {
+    "tensor": (PER_TENSOR, PER_TENSOR),
+    "row": (PER_ROW, PER_ROW),
+}
+
+
+@dataclass(frozen=True)
+class OperandFormat:
+    """How A or B lies in memory."""
+
+    element: DType
+    scaling: Scaling | None = None
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """The types of one product.
+
+    Attributes:
+        multiply: The type in which elements are multiplied, which decides the peak rate.
+        output: The type of C, D and the bias.
+        fast_accum: Whether fp8 sums may stay in the tensor cores.
+    """
+
+    a: OperandFormat
+    b: OperandFormat
+    multiply: DType
+    accumulator: DType
+    output: DType
+    fast_accum: bool

@@ -1,0 +1,107 @@
+"""The tensors that a problem reads and writes.
+
+Operands, the reference, the memory traffic and a bundle's argument checks all follow from this
+list, so a new input is added here once.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tiletune.space.dtypes import STORED, DType
+from tiletune.space.numerics import Numerics, OperandFormat
+
+Size = tuple[int, int, int]
+Content = Literal["normal", "scales", "output"]
+
+
+class Extent(NamedTuple):
+    """One side of a tensor: a product's m, n or k, or 1 for None; in blocks, times a count."""
+
+    side: str | None = None
+    block: int = 1
+    times: int = 1
+
+    def of(self, size: Size) -> int:
+        """Its value in a product of this size."""
+        whole = size["mnk".index(self.side)] if self.side else 1
+        return -(-whole // self.block) * self.times
+
+
+ONE, M, N, K = Extent(), Extent("m"), Extent("n"), Extent("k")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A matrix or a vector, or a stack of them.
+
+    Attributes:
+        content: What the tuner fills it with; an output is filled by the kernel.
+        layout: `r` if the elements of a row are neighbours, and `c` if those of a column are.
+        copies: One for each matrix of a batch, or for each expert.
+    """
+
+    element: DType
+    rows: Extent
+    columns: Extent
+    content: Content = "normal"
+    layout: str = "r"
+    copies: int = 1
+
+    @property
+    def contiguous(self) -> Extent:
+        """The side whose elements are neighbours in memory."""
+        return self.columns if self.layout == "r" else self.rows
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it grows with two of m, n and k. The others are negligible as traffic."""
+        return bool(self.rows.side and self.columns.side)
+
+    def elements(self, size: Size) -> int:
+        """How many one copy has."""
+        return self.rows.of(size) * self.columns.of(size)
+
+    def strides(self, size: Size) -> tuple[int, int]:
+        """From one row to the next and from one column to the next, when packed; 0 if no next."""
+        ld = self.contiguous.of(size)
+        down, across = (ld, 1) if self.layout == "r" else (1, ld)
+        return down * (self.rows != ONE), across * (self.columns != ONE)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """What a kernel does besides multiplying.
+
+    Attributes:
+        bias: It adds a vector to every row.
+        source: It adds beta times C.
+    """
+
+    bias: bool = False
+    source: bool = False
+
+
+def product_tensors(
+    numerics: Numerics, fusion: Fusion, layouts: tuple[str, str], batch: int, experts: int | None
+) -> dict[str, Tensor]:
+    """Those of `d = a b`, by the names that the kernel's arguments give them."""
+    weights, output = experts or batch, numerics.output
+    tensors = {
+        "a": Tensor(numerics.a.element, M, K, layout=layouts[0], copies=batch),
+        "b": Tensor(numerics.b.element, K, N, layout=layouts[1], copies=weights),
+        "c": Tensor(output, M, N, copies=batch) if fusion.source else None,
+        "bias": Tensor(output, ONE, N) if fusion.bias else None,
+        "scale_a": _scales(numerics.a, M, K, batch),
+        "scale_b": _scales(numerics.b, N, K, weights),
+        "d": Tensor(output, M, N, "output", copies=batch),
+    }
+    return {name: tensor for name, tensor in tensors.items() if tensor}
+
+
+def _scales(operand: OperandFormat, outer: Extent, k: Extent, copies: int) -> Tensor | None:
+    """A row for each block of A's rows or B's columns, and a column for each block along k."""
+    if (scaling := operand.scaling) is None:
+        return None
+    rows = outer._replace(block=scaling.outer) if scaling.outer else ONE
+    columns = k._replace(block=scaling.k) if scaling.k else ONE
+    return Tensor(STORED["f32"], rows, columns, "scales", "c", copies)
