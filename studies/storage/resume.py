@@ -90,7 +90,7 @@ def _changed_kernel(
             continue
         if kernel.kernel not in hashes:
             if (config := kernel.known_config) is None:
-                return f"the axes of {kernel.family} changed"
+                return f"the template or the axes of {kernel.family} changed"
             hashes[kernel.kernel] = kernel_hash(config)
         if hashes[kernel.kernel] != kernel.kernel_hash:
             return f"the template, headers or compiler of {kernel.family} changed"
