@@ -1,4 +1,4 @@
-"""The legal rows of a space, found from its axes and rules."""
+"""Lists the legal kernels of a space, from its axes and rules."""
 
 import itertools
 import math
@@ -31,7 +31,7 @@ class HasVariants(Protocol):
 
 @dataclass
 class Pruning:
-    """How many rows each rule removed, and one of its reasons. A row counts for one rule."""
+    """How many kernels each rule removed, and one of its reasons. Each counts for one rule."""
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Pruning:
 
 @dataclass(frozen=True)
 class Space:
-    """One family's legal kernels for one problem, each with its plainest launch."""
+    """One family's legal kernels for one problem, each with its default launch."""
 
     family: Family[Any]
     problem: Problem
@@ -69,7 +69,7 @@ class Space:
         return not broken_rules(rules, config, self.target, self.problem)
 
     def holds(self, config: Config) -> bool:
-        """Whether a configuration from elsewhere is a row of this space."""
+        """Whether a configuration from elsewhere belongs to this space."""
         return (
             config.family == self.family.name
             and config.values("given") == self.family.given(self.problem)
@@ -80,7 +80,7 @@ class Space:
         )
 
     def promising_launch(self, kernel: Config, hardware: Hardware) -> Config:
-        """The launch that the family suggests, where the axes and the rules allow it."""
+        """Return the launch that the family suggests, where the axes and the rules allow it."""
         guess = {
             name: value
             for name, value in self.family.guess_launch(kernel, self.problem, hardware).items()
@@ -89,7 +89,7 @@ class Space:
         return launch if guess and self.allows(launch := kernel.changed(guess)) else kernel
 
     def launches(self, kernel: Config) -> list[Config]:
-        """Every legal launch of a kernel."""
+        """Return every legal launch of a kernel."""
         return list(self.each_launch(kernel))
 
     def each_launch(self, kernel: Config) -> Iterator[Config]:
@@ -135,7 +135,7 @@ def enumerate_space(
     for config in buildable:
         for rule in rules:
             if message := rule.check(config, problem):
-                # A user may rule out the plainest launch, and leave others.
+                # A user may rule out the default launch, and leave others.
                 other = next(space.each_launch(config), None) if rule in asks_launch else None
                 if other is None:
                     pruning.add(rule.name, message)
@@ -164,10 +164,10 @@ def _refuse_too_many(family: Family[Any], axes: Axes) -> None:
 def _buildable(
     family: Family[Any], rules: tuple[Rule, ...], fixed: _Items, axes: _Items, target: Target
 ) -> tuple[list[Config], Pruning]:
-    """The rows that pass the rules about kernels. Problems with equal types share the answer.
+    """Return the kernels that pass the rules which need no problem. Like problems share this.
 
     Axes are bound one at a time. A rule that reads an unbound axis waits for it, and one that
-    rejects a partial row removes the whole subtree, so few of the illegal rows are ever made.
+    rejects a partial kernel removes the whole subtree, so few of the illegal ones are ever made.
     """
     pruning = Pruning()
     below = [math.prod(len(values) for _, values in axes[depth:]) for depth in range(len(axes) + 1)]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from tiletune.errors import TiletuneError, require_choice
-from tiletune.space.check.strays import could_mean
+from tiletune.space.check.strays import could_mean, usual_name
 from tiletune.space.problem import MAX_EXTENT, TRIANGLE_CHOICES
 
 _LARGEST = 1 << 16  # far beyond any tile, stage count or alignment
@@ -15,6 +15,9 @@ _TELLING_VALUES = {
     "tile_m": r"32|64|128|192|256",
     "arch": r"sm_?\d+a?",
     "dtype": r"(b?f|fp|tf|b?float|s|int)(8|16|32|64)|half|float|double|e4m3|e5m2|cf32|cf64",
+    "schedule": r"(\w+::)*kernel\w+|pingpong|cooperative|cpasync|[12]sm",
+    "epilogue": r"(\w+::)*(ptrarray)?(tma|nosmem)(warp\w+)?",
+    "tile_scheduler": r"(\w+::)*stream_?k\w*",
     "layout_a": r"(row|col|column).?(major)?|[tnrc]{2,3}",
 }
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -44,6 +47,9 @@ class Keys:
     def __init__(self, given: Mapping[str, object]) -> None:
         self._is_record = isinstance(given, Record)
         self._given = {key: value for key, value in given.items() if value is not None}
+        for key in list(self._given) if self._is_record else ():
+            if self._took_a_default(ours := usual_name(key)):
+                self._given[ours] = self._given.pop(key)
         # Each key that was asked for, and a test of whether a value looks like one of its own.
         self._known: dict[str, Callable[[str], bool]] = {"family": lambda value: False}
 

@@ -46,7 +46,7 @@ def problem_rule(check: Callable[[Any, Problem], str | None]) -> Rule:
 def broken_rules(
     rules: Iterable[Rule], config: Config, target: Target, problem: Problem | None = None
 ) -> list[Reason]:
-    """Every rule that a configuration breaks. Without a problem, problem rules are left out."""
+    """Return every rule that a configuration breaks. Problem rules need the `problem`."""
     reasons = []
     for each in rules:
         subject = problem if each.needs_problem else target

@@ -1,1 +1,1 @@
-"""Judging a configuration that a user gives, and proposing a fix."""
+"""Reads a configuration that a user gives, judges it, and proposes a fix."""

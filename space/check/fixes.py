@@ -1,8 +1,9 @@
-"""The search for the legal configuration nearest to an illegal one."""
+"""Searches for the legal configuration nearest to an illegal one."""
 
 import heapq
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,21 +19,26 @@ RULE_COST = 2.0
 
 
 class Move(NamedTuple):
-    """A change, and how far it takes a user from what they wrote. A fix has one for each knob."""
+    """One change to a configuration.
+
+    Attributes:
+        cost: How far it takes the user from what they wrote.
+        knob: What it changes, such as `stages`. A fix has at most one move for each.
+    """
 
     cost: float
     knob: str
     changes: Mapping[str, Value]
 
 
-def stretch(old: int, new: int) -> float:
-    """The cost of changing a number: 1, and a little for each doubling."""
+def resize_cost(old: int, new: int) -> float:
+    """Return the cost of changing a number: 1, and a little for each doubling."""
     return 0 if old == new else 1 + abs(math.log2(max(1, new) / max(1, old))) / 8
 
 
 def numbers(config: Config, key: str, values: Iterable[int]) -> Iterator[Move]:
     old = getattr(config, key)
-    return (Move(stretch(old, new), key, {key: new}) for new in values if new != old)
+    return (Move(resize_cost(old, new), key, {key: new}) for new in values if new != old)
 
 
 def choices(config: Config, key: str, values: Iterable[Value], cost: float) -> Iterator[Move]:
@@ -49,7 +55,7 @@ def axis_moves(config: Config, target: Target) -> Iterator[Move]:
 
 
 def operand_moves(config: Any) -> Iterator[Move]:
-    """Changes to a CUTLASS kernel's operands. Those that change the user's data cost the most."""
+    """Change a CUTLASS kernel's operands. Changes to the user's data cost the most."""
     for key in ("align_a", "align_b", "align_c"):
         for move in numbers(config, key, POWERS[:5]):
             stricter = move.changes[key] > getattr(config, key)
@@ -63,7 +69,7 @@ def operand_moves(config: Any) -> Iterator[Move]:
 
 
 class _Point(NamedTuple):
-    """An illegal configuration on the way, with the first of the rules that it breaks."""
+    """An illegal configuration that the search has reached, with its first broken rule."""
 
     values: dict[str, Value]
     cost: float
@@ -76,7 +82,38 @@ class _Point(NamedTuple):
 def nearest_legal(
     config: Config, target: Target, rules: Sequence[Rule], moves: Iterable[Move]
 ) -> Config | None:
-    """A best-first search from an illegal configuration, or None if it finds nothing in time.
+    """Return the nearest legal configuration that a bounded search finds, or None.
+
+    A schedule, an instruction or a type is chosen on purpose. So each such change that a fix makes
+    is withdrawn in turn, to see whether other sizes can do without it.
+    """
+    moves = list(moves)
+    fixed = _search(config, target, rules, moves)
+    kept: set[str] = set()
+    while fixed:
+        made = [move.knob for move in moves if _changes_a_choice(move, config, fixed)]
+        if not (untried := [knob for knob in made if knob not in kept]):
+            break
+        kept.add(untried[0])
+        allowed = {*made, *(move.knob for move in moves if _is_a_size(move))} - {untried[0]}
+        fixed = _search(config, target, rules, [m for m in moves if m.knob in allowed]) or fixed
+    return fixed
+
+
+def _is_a_size(move: Move) -> bool:
+    return all(re.fullmatch(r"(tile|warp|cluster)_[mnk]|stages|carveout", k) for k in move.changes)
+
+
+def _changes_a_choice(move: Move, old: Config, new: Config) -> bool:
+    taken = all(getattr(new, key) == value for key, value in move.changes.items())
+    differs = any(getattr(old, key) != value for key, value in move.changes.items())
+    return taken and differs and not _is_a_size(move)
+
+
+def _search(
+    config: Config, target: Target, rules: Sequence[Rule], moves: Iterable[Move]
+) -> Config | None:
+    """Search best-first from an illegal configuration. Returns None after `MOST_TRIES`.
 
     Each step must answer the first broken rule: a move that leaves its message as it was is
     dropped after that one check. So few configurations meet all the rules.

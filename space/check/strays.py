@@ -1,4 +1,4 @@
-"""Decides whether an unknown key of a batch line could be another name for a key that is absent.
+"""Relates the unknown keys of a batch line to the keys that the line leaves out.
 
 A batch often comes from another program, with columns of its own such as `id` or `time_us`. Those
 are harmless. `num_stages` is not: the verdict would be about the default number of stages.
@@ -7,6 +7,20 @@ are harmless. `num_stages` is not: the verdict would be about the default number
 import re
 from collections.abc import Callable
 
+# Other names that can mean only one key, in lower case and without underscores.
+_ALIASES = {
+    r"(num|n|k|pipeline|numpipeline)?stages|(num|n)stage|stagecount": "stages",
+    r"(tile|threadblock|tb|cta|block)(shape|tile)(mnk)?|threadblock": "tile",
+    r"(?:tile|threadblock|tb|cta|block)(?:size)?([mnk])": r"tile_\1",
+    r"(warp|cluster)(?:shape|tile)(?:mnk)?": r"\1",
+    r"(instruction|instr|inst)shape": "instruction",
+    r"(?:instruction|instr|inst)([mnk])": r"instruction_\1",
+    r"k?align(?:ment)?([abc])": r"align_\1",
+    r"(?:element|dtype|type)([abc]|acc)(?:um|umulator)?": r"dtype_\1",
+    r"layout([abc])": r"layout_\1",
+    r"(kernel|mainloop)schedule": "schedule",
+    r"(tile|warp|instruction|cluster|dtype|arch|schedule|m|n|k)": r"\1",
+}
 # Words that other programs use for the first word of one of our keys.
 _SYNONYMS = {
     "stages": "stage pipeline depth buffer buffers",
@@ -18,10 +32,10 @@ _SYNONYMS = {
     "dtype": "type element elem datatype precision acc accum accumulator",
     "layout": "major trans transa transb transpose transposed",
     "arch": "architecture sm cc gpu capability target",
-    "op": "opclass opcode class",
+    "op": "opclass opcode",
     "schedule": "mainloop",
     "epilogue": "epi",
-    "problem": "kind operation routine",
+    "problem": "operation routine",
     "split": "splitk slices",
     "stream": "streamk",
     "fill": "uplo",
@@ -31,6 +45,14 @@ _LABEL = re.compile(
     r"id|idx|index|line|row|no|number|seed|rank|trial|run|case|name|label|tag|note|comment|source"
     r"|time|us|ms|[gt]flops|bytes|score|weight|priority"
 )
+
+
+def usual_name(key: str) -> str:
+    """Return our name for a key such as `num_stages` or `ThreadblockShape`, or else the key."""
+    for pattern, ours in _ALIASES.items():
+        if found := re.fullmatch(pattern, key.lower().replace("_", "")):
+            return found.expand(ours)
+    return key
 
 
 def could_mean(stray: str, value: object, key: str, resembles: Callable[[str], bool]) -> bool:

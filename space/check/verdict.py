@@ -1,13 +1,18 @@
-"""Whether the configuration that a user's keys describe is legal, and what to change if not."""
+"""Decides whether a user's configuration is legal, and what to change if not."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 
+from tiletune.errors import TiletuneError
 from tiletune.space.check.fixes import nearest_legal
+from tiletune.space.check.reading import KERNEL, Reading
 from tiletune.space.config import Config, Value
 from tiletune.space.families import named_family
 from tiletune.space.keys import Record, spell_extents
 from tiletune.space.rules import Reason, broken_rules
+
+_FIELD_FORMS = ("{}", "{}_m", "{}_n", "{}_k", "written_{}")  # the fields that a key sets
 
 
 @dataclass(frozen=True)
@@ -17,16 +22,18 @@ class Verdict:
     Attributes:
         fix: The keys to change, or None if it is legal or nothing near it is.
         note: Something to know about it if it is legal, or else about the fixed one.
+        unread: Why parts of a pasted kernel were not understood. It is then never legal.
     """
 
-    config: Config
+    config: Config | None
     reasons: list[Reason]
     fix: dict[str, Value] | None = None
     note: str | None = None
+    unread: list[str] = field(default_factory=list)
 
     @property
     def legal(self) -> bool:
-        return not self.reasons
+        return not self.reasons and not self.unread
 
 
 def check_keys(keys: Mapping[str, object], ignore_unknown: bool = False) -> Verdict:
@@ -53,8 +60,41 @@ def check_keys(keys: Mapping[str, object], ignore_unknown: bool = False) -> Verd
     return Verdict(config, reasons, fix, checker.note(fixed, target))
 
 
+def check_reading(reading: Reading, overrides: Mapping[str, object]) -> Verdict:
+    """Judge a pasted kernel. `overrides` replace its keys, and supply those that were not read."""
+    keys = {**reading.keys, **overrides}
+    unread = {key: why for key, why in reading.unread.items() if key not in overrides}
+    if KERNEL in unread or "arch" in unread:
+        return Verdict(None, [], unread=[*dict.fromkeys(unread.values())])
+    try:
+        if unread:
+            reasons = reading.faults + _judge_without(keys, unread)
+            return Verdict(None, reasons, unread=[*dict.fromkeys(unread.values())])
+        verdict = check_keys(keys)
+    except TiletuneError as error:  # such as a tile of 0 rows
+        named_family(keys).checker.parse({"api": keys.get("api"), **overrides})
+        return Verdict(None, [], unread=[str(error)])
+    return Verdict(verdict.config, reading.faults + verdict.reasons) if reading.faults else verdict
+
+
+def _judge_without(keys: Mapping[str, object], unread: Collection[str]) -> list[Reason]:
+    """Return the broken rules among those that read none of the `unread` keys."""
+    if "op_class" in unread:
+        return []
+    checker = named_family(keys).checker
+    whole, target = checker.parse(keys)
+    hidden = {form.format(key) for key in unread for form in _FIELD_FORMS}
+    config = object.__new__(type(whole))
+    vars(config).update({k: v for k, v in whole.values().items() if k not in hidden})
+    reasons = []
+    for rule in checker.rules:
+        with suppress(AttributeError):
+            reasons += broken_rules([rule], config, target)
+    return reasons
+
+
 def _spell_changes(old: Config, new: Config, given: Mapping[str, object]) -> dict[str, Value]:
-    """The fields that differ, as keys that override those which the user gave."""
+    """Return the fields that differ, as keys that override those which the user gave."""
     before, after = old.values(), new.values()
     changes: dict[str, Value] = {}
     for key, value in after.items():
@@ -66,5 +106,5 @@ def _spell_changes(old: Config, new: Config, given: Mapping[str, object]) -> dic
         elif all(f"{stem}_{side}" in after for side in "mnk"):
             changes[stem] = spell_extents(getattr(new, f"{stem}_{side}") for side in "mnk")
         else:
-            changes[{"arch_tag": "arch", "written_operator": "operator"}.get(key, key)] = value
+            changes["arch" if key == "arch_tag" else key.removeprefix("written_")] = value
     return changes

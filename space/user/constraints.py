@@ -46,7 +46,7 @@ class Constraint:
     _compute: Callable[[_Values], Any]
 
     def holds(self, values: _Values) -> bool:
-        """A division by zero makes it false."""
+        """Evaluate the condition. A division by zero makes it false."""
         try:
             return bool(self._compute(values))
         except ArithmeticError:
@@ -54,22 +54,13 @@ class Constraint:
 
 
 def parse_constraint(text: str, kinds: Mapping[str, type]) -> Constraint:
-    """`kinds` has the names that it may read, each `int`, `bool` or `str`."""
+    """Parse a constraint. `kinds` has the names that it may read: `int`, `bool` or `str`."""
     reader = _Reader(kinds)
     try:
         compute = reader.expect(_tree(text), bool, 0)
     except TiletuneError as error:
         raise TiletuneError(f"constraint {text[:80]!r}: {error}") from None
     return Constraint(text.strip(), tuple(reader.names), compute)
-
-
-def constant(text: str) -> int | None:
-    """The value of arithmetic on whole numbers, or None if the text is anything else."""
-    try:
-        value = _Reader({}).expect(_tree(text), int, 0)({})
-    except (TiletuneError, ArithmeticError):
-        return None
-    return value if isinstance(value, int) and abs(value) <= LARGEST else None
 
 
 def _tree(text: str) -> ast.expr:

@@ -15,7 +15,7 @@ DERIVED_NAMES = ("smem_bytes", "threads", "warps")
 
 
 def readable_names(family: Family[Any]) -> dict[str, type]:
-    """What a constraint may read of a family's configurations, and the type of each."""
+    """Return the names that a constraint may read for a family, and the type of each."""
     config = family.config_type
     # An annotation is a type, or its name where the module postpones them.
     declared = {name: str(config.__dataclass_fields__[name].type) for name in config.names("axis")}
@@ -46,11 +46,11 @@ class UserSpace:
 
     @classmethod
     def of_rules(cls, rules: Iterable[Rule]) -> Self | None:
-        """For the rules that a user passes from Python."""
+        """Make a space of the rules that a user passes from Python, or None if there are none."""
         return cls(rules=vetted) if (vetted := vetted_rules(rules)) else None
 
     def misfit(self, family: Family[Any]) -> str | None:
-        """Why it is not for this family."""
+        """Return the reason why this space does not apply to a family, or None."""
         if self.family not in (None, family.name):
             return f"the space is for {self.family}, not {family.name}"
         used = {*self.axes, *self.extra, *(name for c in self.constraints for name in c.names)}
@@ -70,21 +70,21 @@ class UserSpace:
         return None
 
     def applied_to(self, axes: Axes) -> Axes:
-        """A family's axes, with the replaced and the added values."""
+        """Return a family's axes, with the replaced and the added values."""
         return {
             name: tuple(dict.fromkeys((*self.axes.get(name, own), *self.extra.get(name, ()))))
             for name, own in axes.items()
         }
 
     def all_rules(self, family: Family[Any]) -> tuple[Rule, ...]:
-        """Its rules and its constraints. Those about kernels alone prune the enumeration early."""
+        """Return its rules, and its constraints as rules."""
         late = {*PROBLEM_NAMES, *family.config_type.names("launch")}
         made = (Rule(c.text, _Check(c), not late.isdisjoint(c.names)) for c in self.constraints)
         return (*self.rules, *made)
 
 
 def vetted_rules(rules: Iterable[Rule]) -> tuple[Rule, ...]:
-    """A user's rules, each of which now refuses to answer with anything but a reason or None."""
+    """Wrap a user's rules, so that any answer but a reason or None raises an error."""
     listed = tuple(rules) if isinstance(rules, Iterable) else (rules,)
     for each in listed:
         if not isinstance(each, Rule):
@@ -97,7 +97,7 @@ def vetted_rules(rules: Iterable[Rule]) -> tuple[Rule, ...]:
 
 @dataclass(frozen=True)
 class _Vetted:
-    """A predicate that returns True for a good kernel would otherwise remove exactly those."""
+    """Checks a rule's answer. One that returned True for good kernels would remove just those."""
 
     rule: Rule
 

@@ -1,9 +1,12 @@
 """`tune check`."""
 
+import bisect
+import itertools
 import json as json_module
+import re
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,7 +19,7 @@ from tiletune.errors import TiletuneError
 if TYPE_CHECKING:
     from tiletune.space.check.verdict import Verdict
 
-LARGEST_TEXT_BYTES = 4 << 20
+LARGEST_TEXT_BYTES = 64 << 20
 LARGEST_BATCH_BYTES = 64 << 20
 MOST_LINES = 100_000
 
@@ -26,8 +29,8 @@ def check(
         list[str] | None,
         typer.Argument(
             metavar="[KEY=VALUE | FILE | -]...",
-            help="Keys such as tile=128x128x32; or C++ with a CUTLASS 2.x instantiation, or the "
-            "compiler's error for one, quoted, in files or on standard input. Keys override it.",
+            help="Keys such as tile=128x128x32; or C++ with CUTLASS kernels, a compiler's error "
+            "or a profiler's kernel name: quoted, in files or on standard input. Keys override it.",
         ),
     ] = None,
     batch: Annotated[
@@ -49,39 +52,59 @@ def check(
             "there is nothing to check; give keys such as tile=128x128x32, a file with an "
             "instantiation or a compiler's error, or --batch FILE"
         )
-    pasted: list[dict[str, object]] = [{}]
-    if texts:
-        from tiletune.space.families.cutlass2x.pasted import read_pasted
-
-        pasted, inner = read_pasted("\n".join(texts))
-        if inner:
-            print(
-                "The error hides your arguments behind aliases, so this reads CUTLASS's inner "
-                "GEMM, in which a column-major output exchanges A and B. Give the source too for "
-                "an answer in your own terms.",
-                file=sys.stderr,
-            )
-    verdicts = [check_keys(each | keys) for each in pasted]
-    for each, verdict in zip(pasted, verdicts, strict=True):
-        if each and not json:
-            print(f"read as: {_spell(each | keys)}")
-        print(_as_json(verdict) if json else _as_text(verdict))
-    raise typer.Exit(0 if all(verdict.legal for verdict in verdicts) else 1)
+    if not texts:
+        verdict = check_keys(keys)
+        print(json_module.dumps(_as_json(verdict)) if json else _as_text(verdict))
+        raise typer.Exit(not verdict.legal)
+    raise typer.Exit(_check_pasted(texts, keys, json))
 
 
-def _sort_words(words: list[str]) -> tuple[list[str], dict[str, object]]:
-    """The C++ that the words hold or name, and the keys among them."""
+def _sort_words(words: list[str]) -> tuple[list[tuple[str, str]], dict[str, object]]:
+    """Return the texts that the words hold or name, each after its file's name, and the keys."""
     texts, keys = [], []
     for word in words:
-        if "<" in word and ">" in word:
-            texts.append(word)
-        elif "=" in word or word.lstrip().startswith("{"):
+        if word.lstrip().startswith("{"):
+            keys.append(word)
+        elif ("<" in word and ">" in word) or re.fullmatch(r"cutlass(3x)?_\w+_align\w+", word):
+            texts.append(("", word))
+        elif "=" in word:
             keys.append(word)
         elif word == "-" or "." in word or "/" in word or Path(word[:255]).is_file():
-            texts.append(_read(word, LARGEST_TEXT_BYTES))
+            texts.append((word, _read(word, LARGEST_TEXT_BYTES)))
         else:
             keys.append(word)
     return texts, read_keys(keys)
+
+
+def _check_pasted(texts: list[tuple[str, str]], overrides: Mapping[str, object], json: bool) -> int:
+    """Print a verdict for each kernel in the texts, which are read as one."""
+    from tiletune.space.check.pasted import read_pasted
+    from tiletune.space.check.verdict import check_reading
+
+    readings, compiler_error = read_pasted("\n".join(text for _, text in texts))
+    verdicts = [check_reading(reading, overrides) for reading in readings]
+    if compiler_error and not overrides and all(verdict.legal for verdict in verdicts):
+        doubt = f"no rule explains the compiler's {compiler_error}"
+        verdicts = [replace(verdict, unread=[doubt]) for verdict in verdicts]
+    starts = list(itertools.accumulate((text.count("\n") + 1 for _, text in texts), initial=0))
+    for number, (reading, verdict) in enumerate(zip(readings, verdicts, strict=True)):
+        index = bisect.bisect_left(starts, reading.line) - 1
+        file, line = texts[index][0], reading.line - starts[index]
+        keys = {**reading.keys, **overrides}
+        if json:
+            where = {"file": file or None, "line": line, "keys": keys, "notes": reading.notes}
+            print(json_module.dumps(_as_json(verdict) | where))
+            continue
+        print("\n" * bool(number), end="")
+        print(f"{file}:{line}:" if file not in ("", "-") else f"line {line}:", reading.name)
+        if keys:
+            print(f"read as: {_spell(keys)}")
+        print(_as_text(verdict), *(f"note: {note}" for note in reading.notes), sep="\n")
+    if any(verdict.reasons for verdict in verdicts):
+        return 1
+    if unread := [verdict.unread[0] for verdict in verdicts if verdict.unread]:
+        raise TiletuneError(f"no verdict on {len(unread)} of {len(verdicts)} kernels: {unread[0]}")
+    return 0
 
 
 def _read(name: str, largest: int) -> str:
@@ -117,7 +140,8 @@ def _check_batch(text: str, overrides: Mapping[str, object], json: bool) -> int:
             print(json_module.dumps(answer) if json else unread[-1])
         else:
             status |= not verdict.legal
-            print(_as_json(verdict) if json else f"line {number}: {_as_text(verdict)}")
+            said = f"line {number}: {_as_text(verdict)}"
+            print(json_module.dumps(_as_json(verdict)) if json else said)
     if unread:
         raise TiletuneError(
             f"{len(unread):,} of the lines cannot be read; the first is {unread[0]}"
@@ -125,15 +149,18 @@ def _check_batch(text: str, overrides: Mapping[str, object], json: bool) -> int:
     return status
 
 
-def _as_json(verdict: "Verdict") -> str:
+def _as_json(verdict: "Verdict") -> dict[str, object]:
     reasons = [asdict(reason) for reason in verdict.reasons]
-    return json_module.dumps({"legal": verdict.legal, "reasons": reasons, "fix": verdict.fix})
+    reasons += [{"rule": "input_is_readable", "message": why} for why in verdict.unread]
+    legal = None if verdict.unread and not verdict.reasons else verdict.legal
+    return {"legal": legal, "reasons": reasons, "fix": verdict.fix}
 
 
 def _as_text(verdict: "Verdict") -> str:
-    lines = ["legal" if verdict.legal else "illegal"]
+    lines = ["illegal" if verdict.reasons else "no verdict" if verdict.unread else "legal"]
     lines += [f"  {reason.rule}: {reason.message}" for reason in verdict.reasons]
-    if not verdict.legal:
+    lines += [f"  not understood: {why}" for why in verdict.unread]
+    if verdict.reasons and not verdict.unread:
         lines.append(f"fix: {_spell(verdict.fix) if verdict.fix else 'nothing near it is legal'}")
     if verdict.note:
         lines.append(f"note: {verdict.note}")

@@ -7,7 +7,7 @@ from tiletune.errors import TiletuneError
 from tiletune.space.check.checker import Checker
 from tiletune.space.config import Value
 from tiletune.space.dtypes import DTYPES
-from tiletune.space.families.cutlass2x import cost
+from tiletune.space.families.cutlass2x import arguments, cost, names
 from tiletune.space.families.cutlass2x.axes import search_axes, usual_op_class
 from tiletune.space.families.cutlass2x.config import Cutlass2xConfig
 from tiletune.space.families.cutlass2x.moves import gpu_note, moves
@@ -20,7 +20,7 @@ from tiletune.space.target import Hardware, Target
 
 @dataclass(frozen=True)
 class Cutlass2x(Family[Cutlass2xConfig]):
-    """The operator class decides which axes are worth searching, so each has its own instance."""
+    """CUTLASS 2.x kernels of one operator class. Each class has its own axes."""
 
     op_class: str = "tensorop"
 
@@ -46,7 +46,15 @@ class Cutlass2x(Family[Cutlass2xConfig]):
 
     @property
     def checker(self) -> Checker:
-        return Checker(parse_written, WRITTEN_RULES, moves, gpu_note)
+        return Checker(
+            parse_written,
+            WRITTEN_RULES,
+            moves,
+            gpu_note,
+            templates=arguments.TEMPLATES,
+            read_types=arguments.read_types,
+            read_name=names.read_name,
+        )
 
     def given(self, problem: Problem) -> dict[str, Value]:
         dtype = DTYPES[problem.dtype]

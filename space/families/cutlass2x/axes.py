@@ -9,7 +9,7 @@ from tiletune.space.workload import alignments
 
 
 def usual_op_class(problem: Problem, target: Target) -> str:
-    """Tensor cores, except for the types and layouts that they lack."""
+    """Choose tensor cores, except for the types and layouts that they lack."""
     if problem.dtype == "s8" and target.capability < 75:
         return "simt"
     if problem.dtype == "s8" and problem.layout != "rc":
@@ -19,7 +19,7 @@ def usual_op_class(problem: Problem, target: Target) -> str:
 
 
 def _arch_tag(core: str, dtype: str, target: Target) -> str:
-    """Later GPUs run Sm80's kernels. Only a type with a newer instruction gets a newer tag."""
+    """Choose the ArchTag. Later GPUs use Sm80, unless the type needs a newer instruction."""
     if target.capability < 80:
         return "sm50" if DTYPES[dtype].is_complex and core == "simt" else target.arch
     return f"sm{max([80, *instructions(core, dtype, target.capability).values()])}"

@@ -288,10 +288,14 @@ class WrittenConfig(Cutlass2xConfig):
     Attributes:
         written_operator: The arithmetic's tag; `default` if it is left to CUTLASS, and `auto` if
             to tiletune.
+        epilogue_c, epilogue_acc: The epilogue functor's output and accumulator types; `auto` if
+            they follow the kernel's.
         m, n, k: The problem's sizes, or 0.
     """
 
     written_operator: str
+    epilogue_c: str
+    epilogue_acc: str
     m: int
     n: int
     k: int

@@ -18,7 +18,7 @@ STREAM_K_STEPS = 2  # the fewest that CUTLASS gives a block
 
 
 class Constants(NamedTuple):
-    """In clock cycles and bytes."""
+    """The model's fitted constants, in clock cycles and bytes."""
 
     hopper_share: float  # of the peak, which only wgmma reaches
     lone_warp_gaps: float  # a warp alone on a tensor core leaves it idle for so long
@@ -69,7 +69,7 @@ def predict_us(config: Config, problem: Problem, hardware: Hardware) -> float:
 
 
 def estimate(config: Config, problem: Problem, hardware: Hardware, fit: Constants) -> Estimate:
-    """Waves of blocks, each a main loop and an epilogue, against the memory roofline."""
+    """Estimate the time from the waves of blocks, or from the memory traffic if that is slower."""
     cover = tiling(problem, *config.output_tile)
     registers = min(config.registers, 255)
     resident = resident_blocks(hardware, config.threads, registers, config.smem_bytes)

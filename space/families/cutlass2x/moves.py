@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from tiletune.space.check.fixes import POWERS, Move, choices, numbers, operand_moves, stretch
+from tiletune.space.check.fixes import POWERS, Move, choices, numbers, operand_moves, resize_cost
 from tiletune.space.families.cutlass2x.config import WrittenConfig
 from tiletune.space.families.cutlass2x.instructions import instructions
 from tiletune.space.families.cutlass2x.tags import TAGS, TagOnly
@@ -13,9 +13,13 @@ from tiletune.space.target import Target
 def moves(config: WrittenConfig, target: Target) -> Iterator[Move]:
     for side in "mnk":
         yield from _side_moves(config, side)
-    yield from numbers(config, "stages", range(1, min(max(config.stages, 4), 12)))
+    for move in numbers(config, "stages", range(1, min(max(config.stages, 4), 12))):
+        rounds = config.changed(move.changes).rounds_to_f16  # which changes the results
+        yield Move(4, "rounding", {**move.changes, "math": config.math}) if rounds else move
     yield from _instruction_moves(config, target)
     yield from choices(config, "written_operator", [config.operator], 1)
+    yield from choices(config, "epilogue_c", [config.dtype_c], 1)
+    yield from choices(config, "epilogue_acc", [config.dtype_acc], 1)
     yield from choices(config, "math", ["plain"], 3)
     for key in ("exchange", "stream_k", "conj", "has_scales"):
         yield from choices(config, key, [False], 1)
@@ -33,7 +37,7 @@ def moves(config: WrittenConfig, target: Target) -> Iterator[Move]:
 
 
 def _side_moves(config: WrittenConfig, side: str) -> Iterator[Move]:
-    """The tile and the warp along one side move together, since one must divide the other."""
+    """Change the tile and the warp along one side together, since one must divide the other."""
     keys = f"tile_{side}", f"warp_{side}"
     old_tile, old_warp = (getattr(config, key) for key in keys)
     tiles, warps = (POWERS[2:8], POWERS[2:8]) if side == "k" else (POWERS[3:], POWERS[3:8])
@@ -41,12 +45,12 @@ def _side_moves(config: WrittenConfig, side: str) -> Iterator[Move]:
         for warp in sorted({old_warp, *warps}):
             counts = (1, 2) if side == "k" and warp != old_warp else (1, 2, 4, 8)
             if (tile, warp) != (old_tile, old_warp) and tile / warp in counts:
-                cost = 1.05 * stretch(old_tile, tile) + stretch(old_warp, warp)
+                cost = 1.05 * resize_cost(old_tile, tile) + resize_cost(old_warp, warp)
                 yield Move(min(cost, cost / 2 + 1), side, {keys[0]: tile, keys[1]: warp})
 
 
 def _instruction_moves(config: WrittenConfig, target: Target) -> Iterator[Move]:
-    """The architecture's instructions, widest first; if it has none, those of the next that has."""
+    """Offer the architecture's instructions, widest first, or else the next architecture's."""
     dtypes = [config.dtype_a, *["f16"] * config.rounds_to_f16]
     for core, dtype in itertools.product(dict.fromkeys([config.core, "mma"]), dtypes):
         oldest = min(instructions(core, dtype).values(), default=0)
@@ -57,7 +61,7 @@ def _instruction_moves(config: WrittenConfig, target: Target) -> Iterator[Move]:
 
 
 def gpu_note(config: WrittenConfig, target: Target) -> str | None:
-    """What a legal kernel needs of a GPU beyond what its tag suggests."""
+    """Say what a legal kernel needs of a GPU, beyond what its ArchTag suggests."""
     dtype = "f16" if config.rounds_to_f16 else config.dtype_a
     first = instructions(config.core, dtype)[config.instruction]
     if first > TAGS[config.arch_tag].capability and isinstance(target, TagOnly):

@@ -1,4 +1,4 @@
-"""A `cutlass2x` configuration from a user's keys. What is left out gets a usual value."""
+"""Reads a `cutlass2x` configuration from a user's keys, with defaults for those left out."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,14 +25,14 @@ OPERATORS = (
 
 
 def parse_keys(given: Mapping[str, object]) -> tuple[Cutlass2xConfig, Target]:
-    """The kernel alone, without what else the keys say."""
+    """Read the kernel's own fields, without the problem's sizes and other written extras."""
     written, target = parse_written(given)
     names = Cutlass2xConfig.names("given", "axis", "launch")
     return Cutlass2xConfig(**{name: getattr(written, name) for name in names}), target
 
 
 def parse_written(given: Mapping[str, object]) -> tuple[WrittenConfig, Target]:
-    """`arch` is the ArchTag, and the limits are that architecture's.
+    """Read all the keys. `arch` is the ArchTag, and sets the limit on shared memory.
 
     Beside an `arch_tag`, `arch` is the GPU, and limits the instructions too.
     """
@@ -85,6 +85,8 @@ def parse_written(given: Mapping[str, object]) -> tuple[WrittenConfig, Target]:
         "stream_k": keys.flag("stream_k"),
         **{key: keys.number(key, 1) for key in Cutlass2xConfig.names("launch")},
         "written_operator": operator,
+        "epilogue_c": keys.choice("epilogue_c", ["auto", *ELEMENTS], "auto"),
+        "epilogue_acc": keys.choice("epilogue_acc", ["auto", *ELEMENTS], "auto"),
         **keys.sizes(),
     }
     keys.refuse_unread()

@@ -35,7 +35,7 @@ def warp_copies(
 
 
 def strip_gap(contiguous: int, strided: int, vector: int, threads: int) -> str | None:
-    """Why threads in a row cannot cover a tile: the strip-mined map of the same header."""
+    """Say why that header's strip-mined thread map cannot cover a tile, or return None."""
     if contiguous % vector:
         return f"its rows of {contiguous} are no whole number of vectors of {vector}"
     width = contiguous // vector
@@ -50,7 +50,7 @@ def strip_gap(contiguous: int, strided: int, vector: int, threads: int) -> str |
 
 
 def store_gap(tile_n: int, height: int, sharing: int, access: int, size: int) -> str | None:
-    """Why `sharing` warps cannot store `height` rows (output_tile_thread_map.h)."""
+    """Say why `sharing` warps cannot store `height` rows (output_tile_thread_map.h)."""
     if height % sharing:
         return f"{sharing} warps along n and k cannot share {height} rows evenly"
     rows, width = height // sharing, tile_n // access

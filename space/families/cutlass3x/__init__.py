@@ -6,7 +6,7 @@ from typing import Any
 from tiletune.space.check.checker import Checker
 from tiletune.space.config import Value
 from tiletune.space.dtypes import DTYPES
-from tiletune.space.families.cutlass3x import cost
+from tiletune.space.families.cutlass3x import arguments, cost, names
 from tiletune.space.families.cutlass3x.axes import search_axes
 from tiletune.space.families.cutlass3x.config import Cutlass3xConfig
 from tiletune.space.families.cutlass3x.moves import moves
@@ -29,7 +29,14 @@ class Cutlass3x(Family[Cutlass3xConfig]):
 
     @property
     def checker(self) -> Checker:
-        return Checker(parse_written, WRITTEN_RULES, moves)
+        return Checker(
+            parse_written,
+            WRITTEN_RULES,
+            moves,
+            templates=arguments.TEMPLATES,
+            read_types=arguments.read_types,
+            read_name=names.read_name,
+        )
 
     def given(self, problem: Problem) -> dict[str, Value]:
         dtype = DTYPES[problem.dtype]
@@ -63,7 +70,7 @@ class Cutlass3x(Family[Cutlass3xConfig]):
         return config.output_tile, config.tile_scheduler
 
     def kinship(self, config: Cutlass3xConfig) -> tuple[Any, ...]:
-        """The tile decides most of CuTe's layouts, and the scheduler none."""
+        """Sort by types and then by tile, which decide most of CuTe's layouts."""
         outputs = config.dtype_c, config.fuses, config.has_source
         tile = config.tile_n, config.tile_m, config.main_loop
         rest = config.store, config.exchange, config.tile_k, config.cluster_m, config.cluster_n

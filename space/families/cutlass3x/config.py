@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tiletune.space.config import Config, axis, launch_axis
 from tiletune.space.elements import ELEMENTS, FP8
-from tiletune.space.families.cutlass3x.epilogue import nosmem_bytes, staging_bytes, tma_obstacle
+from tiletune.space.families.cutlass3x.epilogue import Epilogue
 from tiletune.space.target import TARGETS
 
 SCHEDULES = {
@@ -141,8 +141,13 @@ class Cutlass3xConfig(Config):
             return self.epilogue
         if self.arch_tag == "sm120" or (self.fuses and self.arch_tag == "sm90"):
             return "tma"
-        fits = (self.stages or 2) * self.stage_bytes + staging_bytes(self) <= self._room_bytes
-        return "tma" if fits and not tma_obstacle(self) else "nosmem"
+        needed = (self.stages or 2) * self.stage_bytes + self.output.staging_bytes()
+        return "tma" if needed <= self._room_bytes and not self.output.tma_obstacle() else "nosmem"
+
+    @cached_property
+    def output(self) -> Epilogue:
+        """The values that the epilogue depends on."""
+        return Epilogue(*(getattr(self, name) for name in Epilogue._fields))
 
     @property
     def fuses(self) -> bool:
@@ -177,6 +182,15 @@ class Cutlass3xConfig(Config):
         return 384 if self.main_loop in ("pingpong", "cooperative") else 256
 
     @property
+    def copy_threads(self) -> int:
+        """The threads that load A and B in a cp.async main loop."""
+        return self.threads - 128
+
+    @property
+    def allows_stream_k(self) -> bool:
+        return self.main_loop in ("cooperative", "1sm", "2sm")
+
+    @property
     def stage_bytes(self) -> int:
         operands = (self.tile_m + self.tile_n) * self.tile_k * self.size
         return operands // self.blocks_per_tile + BARRIER_BYTES
@@ -203,7 +217,7 @@ class Cutlass3xConfig(Config):
 
     @property
     def _epilogue_bytes(self) -> int:
-        return staging_bytes(self) if self.store == "tma" else nosmem_bytes(self)
+        return self.output.staging_bytes() if self.store == "tma" else self.output.nosmem_bytes()
 
     @property
     def _room_bytes(self) -> int:
@@ -220,9 +234,33 @@ class Cutlass3xConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class WrittenConfig(Cutlass3xConfig):
-    """A configuration with what else a user may have written. `m`, `n` and `k` may be 0."""
+    """A configuration with what else a user may have written.
+
+    Attributes:
+        written_schedule, written_epilogue: CUTLASS's name if the user gave one, or else our word.
+        carveout: The bytes that an automatic stage count leaves free; `auto` is the epilogue's.
+        has_fusion: Whether the epilogue does more than a `LinearCombination`, apart from vectors.
+        m, n, k: The problem's sizes, or 0.
+    """
 
     op_class: str
+    written_schedule: str
+    written_epilogue: str
+    carveout: int | str
+    has_fusion: bool
     m: int
     n: int
     k: int
+
+    @property
+    def fuses(self) -> bool:
+        return super().fuses or self.has_fusion
+
+    @property
+    def copy_threads(self) -> int:
+        persistent = self.written_schedule.endswith(("Pingpong", "Cooperative"))
+        return 128 if persistent else super().copy_threads
+
+    @property
+    def allows_stream_k(self) -> bool:
+        return super().allows_stream_k or self.written_schedule.endswith("Cooperative")

@@ -34,14 +34,14 @@ def guess_launch(config: Config, problem: Problem, hardware: Hardware) -> dict[s
 
 
 def _blocks(config: Config, problem: Problem) -> float:
-    """Tiles are handed out in whole clusters."""
+    """Count the tiles, rounded up to whole clusters."""
     m, n = config.block_m * config.cluster_m, config.tile_n * config.cluster_n
     clusters = tiling(problem, *((n, m) if config.transposed else (m, n))).tiles
     return clusters * config.cluster_m * config.cluster_n
 
 
 def _sum_registers(config: Config) -> float:
-    """A thread's registers that hold sums. sm100 keeps its sums in tensor memory."""
+    """Count a thread's accumulator registers. sm100 keeps accumulators in tensor memory."""
     if config.arch_tag == "sm100":
         return 0
     threads = 256 if config.main_loop == "cooperative" else 128
@@ -81,7 +81,7 @@ def _step_clocks(
 
 
 def predict_us(config: Config, problem: Problem, hardware: Hardware) -> float:
-    """Each multiprocessor's tiles, step by step, against the memory roofline."""
+    """Estimate the time from each multiprocessor's tiles and from the memory traffic."""
     cluster = config.cluster_m * config.cluster_n
     sms = hardware.sms * (LARGE_CLUSTER_SHARE if cluster > 2 else 1)
     cover = tiling(problem, *config.output_tile)

@@ -1,8 +1,10 @@
-"""A `cutlass3x` configuration from a user's keys. What is left out gets a usual value."""
+"""Reads a `cutlass3x` configuration from a user's keys, with defaults for those left out."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tiletune.errors import TiletuneError, require_choice
 from tiletune.space.elements import ELEMENTS
 from tiletune.space.families.cutlass2x.parsing import OP_CLASSES
 from tiletune.space.families.cutlass3x.config import (
@@ -12,16 +14,28 @@ from tiletune.space.families.cutlass3x.config import (
     Cutlass3xConfig,
     WrittenConfig,
 )
+from tiletune.space.families.cutlass3x.schedules import (
+    EPILOGUE_NAMES,
+    SCHEDULE_NAMES,
+    SCHEDULERS,
+    epilogue_kind,
+)
 from tiletune.space.keys import Keys
 from tiletune.space.problem import KINDS
 from tiletune.space.target import Target, find_target
 
 ALL_SCHEDULES = tuple(dict.fromkeys(name for names in SCHEDULES.values() for name in names))
+_SCHEDULER_NAMES = {name.lower(): (ours, name) for name, ours in SCHEDULERS.items()}
 
 
 def parse_keys(given: Mapping[str, object]) -> tuple[Cutlass3xConfig, Target]:
-    """The kernel alone, without what else the keys say."""
+    """Read the kernel's own fields, without the problem's sizes and other written extras."""
     written, target = parse_written(given)
+    if written.has_fusion or re.search("CpAsync.*(Pingpong|Cooperative)", written.written_schedule):
+        raise TiletuneError(
+            "tiletune checks has_fusion and the persistent cp.async schedules, but writes no such "
+            "kernel; leave out has_fusion, or use schedule=cpasync"
+        )
     names = Cutlass3xConfig.names("given", "axis", "launch")
     return Cutlass3xConfig(**{name: getattr(written, name) for name in names}), target
 
@@ -31,12 +45,17 @@ def parse_written(given: Mapping[str, object]) -> tuple[WrittenConfig, Target]:
     keys.choice("api", ["3x"], "3x")
     tag = find_target(keys.text("arch_tag", keys.text("arch", "sm90")))
     target = find_target(keys.text("arch", tag.arch))
-    problem = keys.choice("problem", KINDS, "gemm")
+    schedule = _read_name(keys, "schedule", ALL_SCHEDULES, SCHEDULE_NAMES)
+    epilogue = _read_name(keys, "epilogue", EPILOGUES, EPILOGUE_NAMES) or "auto"
+    scheduler = _read_name(keys, "tile_scheduler", TILE_SCHEDULERS, _SCHEDULER_NAMES) or "default"
+    problem = keys.choice("problem", KINDS, "grouped" if "PtrArray" in schedule else "gemm")
+    grouped = "1sm" if tag.arch == "sm100" else "cooperative"
+    schedule = schedule or (grouped if problem == "grouped" else "auto")
     dtype = keys.choice("dtype", ELEMENTS, "e4m3" if tag.arch == "sm120" else "f16")
     a = ELEMENTS[keys.choice("dtype_a", ELEMENTS, dtype)]
     b = ELEMENTS[keys.choice("dtype_b", ELEMENTS, a.name)]
     c = ELEMENTS[keys.choice("dtype_c", ELEMENTS, a.output)]
-    grouped = "1sm" if tag.arch == "sm100" else "cooperative"
+    automatic = keys.text("carveout", "auto") == "auto"
     values: dict[str, Any] = {
         "problem": problem,
         "arch_tag": tag.arch,
@@ -48,13 +67,15 @@ def parse_written(given: Mapping[str, object]) -> tuple[WrittenConfig, Target]:
         "layout_a": keys.choice("layout_a", ["row", "col"], "row"),
         "layout_b": keys.choice("layout_b", ["row", "col"], "col"),
         "layout_c": keys.choice("layout_c", ["row", "col"], "row"),
-        "schedule": keys.choice(
-            "schedule", ALL_SCHEDULES, grouped if problem == "grouped" else "auto"
-        ),
-        "epilogue": keys.choice("epilogue", EPILOGUES, "auto"),
-        "tile_scheduler": keys.choice("tile_scheduler", TILE_SCHEDULERS, "default"),
+        "schedule": SCHEDULE_NAMES.get(schedule.lower(), (schedule,))[0],
+        "written_schedule": schedule,
+        "epilogue": epilogue_kind(epilogue, tag.arch),
+        "written_epilogue": epilogue,
+        "tile_scheduler": SCHEDULERS.get(scheduler, scheduler),
+        "carveout": "auto" if automatic else keys.number("carveout", 0, least=0, most=1 << 30),
         "has_source": keys.flag("has_source", True),
-        **{key: keys.flag(key) for key in ("has_bias", "has_scales", "fast_accum", "exchange")},
+        "fast_accum": keys.flag("fast_accum", "FastAccum" in schedule),
+        **{key: keys.flag(key) for key in ("has_bias", "has_scales", "has_fusion", "exchange")},
         "raster_order": keys.number("raster_order", 0, least=0),
         **{key: keys.number(key, 1) for key in ("swizzle", "split_k")},
         **keys.shape("tile", (128, 128, 128 // a.size)),
@@ -67,3 +88,15 @@ def parse_written(given: Mapping[str, object]) -> tuple[WrittenConfig, Target]:
     }
     keys.refuse_unread()
     return WrittenConfig(**values), target
+
+
+def _read_name(
+    keys: Keys, key: str, words: Sequence[str], names: Mapping[str, tuple[str, str]]
+) -> str:
+    """Read one of our words, or CUTLASS's name with or without its namespace. Absent is ""."""
+    value = keys.text(key, "").split("::")[-1].lower()
+    if value in names:
+        return names[value][1]
+    if key in keys:
+        require_choice(key, value, words)
+    return value

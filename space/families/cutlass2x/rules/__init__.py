@@ -54,5 +54,6 @@ RULES = (
 WRITTEN_RULES = (
     *(rule for rule in RULES if not rule.needs_problem),
     operators.operator_is_defined,
+    operators.epilogue_has_the_kernels_types,
     sizes_are_aligned,
 )

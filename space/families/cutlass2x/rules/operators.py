@@ -1,4 +1,4 @@
-"""The math operator of an instantiation that a user wrote."""
+"""The math operator and the epilogue functor of an instantiation that a user wrote."""
 
 from tiletune.space.elements import FP8
 from tiletune.space.families.cutlass2x.config import Cutlass2xConfig as Config
@@ -38,4 +38,21 @@ def operator_is_defined(config: WrittenConfig, target: Target) -> str | None:
             f"{config.dtype_a} {config.op_class} has no kernel for the operator {written}; "
             f"use cutlass::arch::{config.operator}"
         )
+    return None
+
+
+@rule
+def epilogue_has_the_kernels_types(config: WrittenConfig, target: Target) -> str | None:
+    """The functor receives the main loop's sums, and decides the type of D.
+
+    See epilogue/threadblock/epilogue.h and epilogue/thread/linear_combination.h.
+    """
+    if config.epilogue_acc not in ("auto", config.dtype_acc):
+        return (
+            f"the kernel sums in {config.dtype_acc}, and its epilogue takes sums in "
+            f"{config.epilogue_acc}; that is LinearCombination's third argument, which defaults "
+            f"to its first"
+        )
+    if config.epilogue_c not in ("auto", config.dtype_c):
+        return f"the kernel's output is {config.dtype_c}, and its epilogue's {config.epilogue_c}"
     return None

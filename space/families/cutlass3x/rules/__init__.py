@@ -1,6 +1,6 @@
 """What a CUTLASS 3.x kernel needs. Headers without a folder are in gemm/collective/builders."""
 
-from tiletune.space.families.cutlass3x.rules import kinds, problems, stores, swizzles, tiles
+from tiletune.space.families.cutlass3x.rules import kinds, names, problems, stores, swizzles, tiles
 from tiletune.space.rules import fits_shared_memory, rule, sizes_are_aligned
 
 _OF_KERNELS = (
@@ -39,6 +39,9 @@ RULES = (
 WRITTEN_RULES = (
     kinds.tensor_cores_are_used,
     *_OF_KERNELS,
+    names.schedule_suits_the_problem,
+    names.epilogue_suits_the_schedule,
+    names.stages_leave_room_for_the_epilogue,
     rule(problems.launch_suits_the_scheduler.check),
     sizes_are_aligned,
 )

@@ -105,6 +105,6 @@ def scheduler_suits_the_kernel(config: Config, target: Target) -> str | None:
         return None
     if config.problem == "grouped":
         return "a grouped kernel has its own tile scheduler; use tile_scheduler=default"
-    if config.main_loop not in ("cooperative", "1sm", "2sm"):
+    if not config.allows_stream_k:
         return f"the {config.main_loop} schedule has no stream-K; use schedule=cooperative"
     return None

@@ -1,16 +1,15 @@
 """What an epilogue can do. Headers are in epilogue/collective/builders."""
 
 from tiletune.space.families.cutlass3x.config import Cutlass3xConfig as Config
-from tiletune.space.families.cutlass3x.epilogue import tma_obstacle
 from tiletune.space.rules import rule
 from tiletune.space.target import Target
 
 
 @rule
 def epilogue_can_store(config: Config, target: Target) -> str | None:
-    """Pieces must tile the output (sm90_, sm100_ and sm120_builder.inl)."""
+    """Subtiles must tile the output (sm90_, sm100_ and sm120_builder.inl)."""
     if config.store == "tma":
-        obstacle = tma_obstacle(config)
+        obstacle = config.output.tma_obstacle()
         remedy = "" if config.arch_tag == "sm120" or config.fuses else "; use epilogue=nosmem"
         return obstacle and obstacle + remedy
     if config.arch_tag == "sm120":
@@ -27,5 +26,5 @@ def epilogue_can_fuse(config: Config, target: Target) -> str | None:
         return "a grouped kernel has no bias; use has_bias=false"
     visits = config.arch_tag == "sm100" and config.problem == "gemm"
     if config.fuses and config.store == "nosmem" and not visits:
-        return "a bias or scales need epilogue=tma"
+        return "a bias, scales or an activation need epilogue=tma"
     return None

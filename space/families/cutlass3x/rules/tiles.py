@@ -106,7 +106,7 @@ def threads_share_copies(config: Config, target: Target) -> str | None:
         return None
     for operand, extent in zip(config.operands, (config.tile_m, config.tile_n), strict=True):
         sides = (config.tile_k, extent) if operand.k_major else (extent, config.tile_k)
-        if gap := strip_gap(*sides, operand.align, config.threads - 128):
+        if gap := strip_gap(*sides, operand.align, config.copy_threads):
             return f"{operand.name} cannot be copied: {gap}"
     return None
 

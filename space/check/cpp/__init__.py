@@ -1,0 +1,1 @@
+"""Finds the template instantiations in C++ source and in compilers' errors."""

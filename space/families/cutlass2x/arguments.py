@@ -1,0 +1,216 @@
+"""Reads the keys of a CUTLASS 2.x kernel from its template arguments."""
+
+import re
+from collections.abc import Iterator
+
+from tiletune.space.check.cpp.library import element_of
+from tiletune.space.check.cpp.terms import Instantiation, Term, as_term
+from tiletune.space.check.reading import KERNEL, LAYOUTS, OP_CLASS_NAMES, Reading
+from tiletune.space.elements import ELEMENTS, FP8
+from tiletune.space.families.cutlass2x.parsing import OPERATORS
+from tiletune.space.families.cutlass2x.tags import TAGS
+from tiletune.space.rules import Reason
+
+_MIDDLE = "dtype_c layout_c dtype_acc op_class arch tile warp instruction epilogue swizzle stages"
+_DEVICE = f"dtype_a layout_a dtype_b layout_b {_MIDDLE}"
+_KERNEL = f"dtype_a layout_a transform align_a dtype_b layout_b transform align_b {_MIDDLE}"
+_PERMUTES = "- - - permute permute permute"  # after the flags for gather and scatter
+# Each template's parameters, in order. `-` is one that does not decide whether it is legal.
+_PARAMETERS = {
+    "Gemm": f"{_DEVICE} align_a align_b - operator {_PERMUTES}",
+    "GemmUniversal": f"{_DEVICE} align_a align_b operator transform transform {_PERMUTES}",
+    "GemmBatched": f"{_DEVICE} align_a align_b operator",
+    "GemmArray": f"{_DEVICE} align_a align_b operator",
+    "GemmComplex": f"{_DEVICE} transform transform operator",
+    "GemmSplitKParallel": f"{_DEVICE} align_a align_b operator".replace("swizzle", "sum - swizzle"),
+    "Trmm": f"{_DEVICE} align_a align_b - operator conj".replace("_a d", "_a side fill diag d"),
+    "DefaultGemmGrouped": f"{_KERNEL} - operator - permute",
+    "DefaultGemmUniversal": f"{_KERNEL} operator - {_PERMUTES}",
+    "DefaultGemm": f"{_KERNEL.replace(' transform', '')} - operator - {_PERMUTES}",
+}
+# Other kernels are found too, so that they are reported as not covered and not passed over.
+TEMPLATES = (
+    "|".join(_PARAMETERS)
+    + r"|(?:Default)?(?:Gemm\w{0,20}With\w+|\w{0,9}(?:Sparse|Ell|Dual)Gemm\w*|Symm|Rank2?K\w*)"
+    + r"|Default(?:Gemm(?!Config)|Trmm|Conv\dd|B2b)\w+"
+)
+_MEANINGS: dict[str, dict[str, str]] = {
+    **{f"layout_{letter}": LAYOUTS for letter in "abc"},
+    "op_class": OP_CLASS_NAMES,
+    "arch": {arch.capitalize(): arch for arch in TAGS},
+    "side": {"kLeft": "left", "kRight": "right"},
+    "fill": {"kLower": "lower", "kUpper": "upper"},
+    "diag": {"kNonUnit": "nonunit", "kUnit": "unit"},
+    "operator": {name: name for name in OPERATORS if name.startswith("Op")},
+}
+_MEMBERS = {
+    **{f"Element{x}": f"dtype_{x.lower()}" for x in "ABC"},
+    **{f"Layout{x}": f"layout_{x.lower()}" for x in "ABC"},
+    **{f"kAlignment{x}": f"align_{x.lower()}" for x in "AB"},
+    **{f"kTransform{x}": "transform" for x in "AB"},
+    **{"ElementAccumulator": "dtype_acc", "OperatorClass": "op_class", "ArchTag": "arch"},
+    **{"ThreadblockShape": "tile", "WarpShape": "warp", "InstructionShape": "instruction"},
+    **{"EpilogueOutputOp": "epilogue", "ThreadblockSwizzle": "swizzle", "kStages": "stages"},
+}
+_SWIZZLE = re.compile(r"Gemm(Batched|SplitK)?(Identity|Horizontal)ThreadblockSwizzle")
+_FUNCTOR = re.compile(
+    r"LinearCombination(Clamp|Relu0?|LeakyRelu|GELU|Sigmoid|Silu|HardSwish|Generic)?"
+    r"|FastLinearCombinationClamp"
+)
+
+
+def read_types(found: list[Instantiation]) -> Iterator[tuple[Instantiation, Reading]]:
+    """Read those instantiations that are 2.x kernels. `reference::device::Gemm` is none."""
+    for each in found:
+        term = each.term
+        if term.members or len(term.args) < 6 or not re.fullmatch(TEMPLATES, term.name):
+            continue
+        if not term.name.startswith("Default") and not term.is_in("gemm", "device"):
+            continue
+        reading = Reading(term.name, is_inner=term.name in ("DefaultGemm", "DefaultGemmUniversal"))
+        if term.name in _PARAMETERS:
+            _read_arguments(reading, term)
+            _read_our_epilogues(reading, as_term(each.nearby("Kernel")))
+        else:
+            reading.unread[KERNEL] = f"the rules cover {', '.join(_PARAMETERS)}, and not this"
+        yield each, reading
+
+
+def _read_arguments(reading: Reading, term: Term) -> None:
+    keys = reading.keys
+    keys["problem"] = {"Trmm": "trmm", "DefaultGemmGrouped": "grouped"}.get(term.name, "gemm")
+    parameters = _PARAMETERS[term.name].split()
+    for key, value in zip(parameters, term.args, strict=False):
+        if key != "-" and not _is_default(as_term(value)):
+            _read_argument(reading, key, _follow_member(value))
+    if len(term.args) <= parameters.index("stages" if "Default" in term.name else "layout_c"):
+        reading.unread[KERNEL] = "it has too few arguments; paste the whole instantiation"
+    if {"dtype_a", "dtype_c", "op_class", "arch"} & reading.unread.keys() or "dtype_a" not in keys:
+        if len(term.args) <= parameters.index("operator"):
+            reading.unread.setdefault(
+                KERNEL, "so the defaults of its omitted arguments are unknown"
+            )
+        return
+    for key, default in _defaults(keys, term.name).items():
+        if key not in reading.unread:
+            keys.setdefault(key, default)
+    for key in sorted({"tile", "warp", "instruction"} - keys.keys()):
+        reading.unread.setdefault(key, f"{key} is omitted, and wmma has no default for it")
+    _check_template(reading, term.name)
+
+
+def _follow_member(value: Term | int) -> Term | int:
+    """Replace a member of another kernel, such as `Gemm::WarpShape`, by that kernel's argument."""
+    member = as_term(value)
+    kernel = member.owner if member.name in _MEMBERS else None
+    while kernel and kernel.name not in _PARAMETERS:  # through GemmGrouped<Default...::GemmKernel>
+        kernel = as_term(kernel.args[0]) if len(kernel.args) == 1 else kernel.owner
+    named = zip(_PARAMETERS[kernel.name].split(), kernel.args, strict=False) if kernel else ()
+    found = [arg for key, arg in named if key == _MEMBERS[member.name]]
+    return _follow_member(found[-1 if member.name.endswith("B") else 0]) if found else value
+
+
+def _is_default(value: Term) -> bool:
+    """Whether a compiler stands this in for an argument that the user omitted."""
+    named = value.owner.name if value.owner else ""
+    return value.name == "__error" or named == "DefaultGemmConfiguration"
+
+
+def _read_argument(reading: Reading, key: str, value: Term | int) -> None:
+    name = as_term(value).name
+    if key.startswith("dtype"):
+        reading.element(key, value)
+    elif key in _MEANINGS:
+        reading.choice(key, value, _MEANINGS[key])
+    elif key in ("tile", "warp", "instruction"):
+        reading.shape(key, value, "GemmShape")
+    elif key == "epilogue":
+        _read_epilogue(reading, as_term(value))
+    elif key == "swizzle" and name == "ThreadblockSwizzleStreamK":
+        reading.keys["stream_k"] = True
+    elif key in ("transform", "conj") and name in ("kConjugate", "1"):
+        if key == "conj" or reading.keys.get("dtype_a") not in ("cf32", "cf64"):
+            reading.keys["conj"] = True
+    elif key in ("transform", "conj", "swizzle", "permute", "sum"):
+        usual = {"swizzle": _SWIZZLE.pattern, "permute": "NoPermute", "sum": "Convert"}
+        if not re.fullmatch(usual.get(key, "kNone|0"), name):
+            reading.put(f"the {key}", None, value, "CUTLASS's usual ones")
+    else:
+        reading.number(key, value)
+
+
+def _read_epilogue(reading: Reading, functor: Term) -> None:
+    """Read `LinearCombination<Output, Count, Accumulator = Output, Compute = Output>`."""
+    args = functor.args[functor.name == "LinearCombinationGeneric" :]
+    if not _FUNCTOR.fullmatch(functor.name) or len(args) < 2:
+        reading.put("the epilogue", None, functor, "LinearCombination and its activations")
+        reading.unread["align_c"] = reading.unread.pop("the epilogue")
+        return
+    reading.number("align_c", args[1])
+    accumulator = args[2] if len(args) > 2 and functor.name[0] == "L" else args[0]
+    if functor.name == "FastLinearCombinationClamp":
+        accumulator = Term("int")
+    for key, value in (("c", args[0]), ("acc", accumulator)):
+        if element_of(value) != reading.keys.get(f"dtype_{key}"):
+            reading.element(f"epilogue_{key}", value)
+    if len(args) > 3 and functor.name[0] == "L" and not element_of(args[3]):
+        reading.element("the epilogue's compute type", args[3])
+
+
+def _check_template(reading: Reading, name: str) -> None:
+    """Account for the ways in which a template differs from `GemmUniversal`."""
+    keys = reading.keys
+    if keys.get("stream_k") and not re.search("Universal|Grouped|Trmm|^DefaultGemm$", name):
+        reading.faults.append(Reason("schedule_applies", "only GemmUniversal has stream-K"))
+    if reading.is_inner and keys.get("layout_c") == "col":
+        message = f"{name} has only row-major outputs; compute the transposed product"
+        reading.faults.append(Reason("output_is_row_major", message))
+    if keys["dtype_a"] != keys.get("dtype_b") and "operator" in reading.unread:
+        reading.unread.setdefault("dtype_b", "operands of different types are not covered")
+    if keys["dtype_a"] in ("cf32", "cf64") and not re.search("Univ|Grouped|Trmm|Complex", name):
+        reading.unread[KERNEL] = f"complex types are covered in GemmUniversal, and not in {name}"
+    if name == "GemmSplitKParallel" and "dtype_acc" in keys:
+        sums = ELEMENTS[str(keys["dtype_acc"])]
+        keys |= {"dtype_c": sums.name, "align_c": 1 if keys["op_class"] == "simt" else sums.vector}
+        keys.pop("epilogue_acc", None)
+        if keys.pop("epilogue_c", None):
+            message = "the epilogue's output type must be the template's ElementC"
+            reading.faults.append(Reason("epilogue_has_the_kernels_types", message))
+        reading.notes.append("its GEMM stores partial sums, so dtype_c and align_c are theirs")
+
+
+def _read_our_epilogues(reading: Reading, kernel: Term) -> None:
+    """Recognise the stores that `tune emit` puts in place of CUTLASS's."""
+    names = {part.name for part in kernel.parts()}
+    if "TransposedTiles" in names:
+        reading.keys |= {"layout_c": "row", "exchange": True}
+    if "ScaledEpilogue" in names:
+        reading.keys["has_scales"] = True
+
+
+def _defaults(keys: dict[str, object], name: str) -> dict[str, object]:
+    """Return CUTLASS's values for omitted arguments (device/default_gemm_configuration.h)."""
+    trmm, dtype = name == "Trmm", str(keys["dtype_a"])
+    op_class = keys.get("op_class", "tensorop" if trmm else "simt")
+    arch = keys.get("arch", "sm80" if trmm else "sm70")
+    operator = "OpMultiplyAddComplex" if name == "GemmComplex" else "default"
+    found = {"op_class": op_class, "arch": arch, "operator": operator}
+    found["dtype_acc"] = keys.get("dtype_c", dtype)
+    found["stages"] = 3 if op_class == "tensorop" and arch not in ("sm70", "sm75") else 2
+    if op_class == "simt":
+        bytewise = dtype == "s8"
+        shapes = "128x128x32 32x64x32 1x1x4" if bytewise else "128x128x8 32x64x8 1x1x1"
+    elif op_class == "wmma":
+        return found
+    elif dtype == "cf64" or (dtype == "f64" and arch != "sm90"):
+        shapes = "64x64x16 32x32x16" if dtype == "cf64" else "128x128x16 32x64x16"
+        shapes += " 16x8x4" if arch == "sm90" else " 8x8x4"
+    elif arch in ("sm70", "sm75") and dtype != "s8":
+        shapes = "128x256x32 64x64x32 " + ("8x8x4" if arch == "sm70" else "16x8x8")
+    else:
+        deep = "8x8x16" if arch == "sm75" else "16x8x32"
+        usual = "16x8x4" if dtype == "f64" else "16x8x16"
+        shapes = "128x256x64 64x64x64 " + (deep if dtype in ("s8", *FP8) else usual)
+    if trmm:
+        found["align_a"] = ELEMENTS[dtype].vector
+    return found | dict(zip(("tile", "warp", "instruction"), shapes.split(), strict=True))

@@ -1,0 +1,305 @@
+"""`tune check` on pasted text: C++, compilers' errors and the profiler's names."""
+
+import json
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+import typer
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from tiletune import TiletuneError
+from tiletune.audit.sampling import Sampler, Scope
+from tiletune.cli.check import check
+from tiletune.codegen.render import render
+from tiletune.space.check.pasted import read_pasted
+from tiletune.space.families import FAMILIES, parse_config
+from tiletune.space.target import TARGETS
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples/check").glob("*.cu"))
+
+
+def gemm(element="half_t", tile="GemmShape<128, 128, 32>", rest="", template="Gemm"):
+    return (
+        f"cutlass::gemm::device::{template}<{element}, RowMajor, {element}, ColumnMajor, float, "
+        f"RowMajor, float, OpClassTensorOp, Sm80, {tile}, GemmShape<64, 64, 32>, "
+        f"GemmShape<16, 8, 16>{rest}>"
+    )
+
+
+def hopper(
+    tile="Shape<_128, _128, _64>",
+    stages="StageCountAutoCarveout<static_cast<int>(sizeof(typename Store::SharedStorage))>",
+    store="TmaWarpSpecializedCooperative",
+):
+    return f"""
+        using Store = typename cutlass::epilogue::collective::CollectiveBuilder<
+            Sm90, OpClassTensorOp, {tile}, Shape<_2, _1, _1>, EpilogueTileAuto, float, float,
+            half_t, RowMajor, 8, half_t, RowMajor, 8, {store}>::CollectiveOp;
+        using Loop = typename cutlass::gemm::collective::CollectiveBuilder<
+            Sm90, OpClassTensorOp, half_t, RowMajor, 8, half_t, ColumnMajor, 8, float,
+            {tile}, Shape<_2, _1, _1>, {stages}, KernelTmaWarpSpecializedCooperative>::CollectiveOp;
+        using Kernel = cutlass::gemm::kernel::GemmUniversal<Shape<int, int, int>, Loop, Store>;
+    """
+
+
+def run(text, *words):
+    app = typer.Typer()
+    app.command()(check)
+    return CliRunner().invoke(app, ["-", "--json", *map(str, words)], input=text)
+
+
+def verdicts(text, *words):
+    return [json.loads(line) for line in run(text, *words).stdout.splitlines()]
+
+
+def tiles(text):
+    return [reading.keys.get("tile") for reading in read_pasted(text)[0]]
+
+
+@pytest.mark.parametrize(
+    ("before", "tile", "after"),
+    [
+        ("#define D 32 // deep\nstatic int const kS = 2 * (30 + 2);", "GemmShape<kS, 128, D>", ""),
+        ("typedef GemmShape<32, 256, 32> B;", "GemmShape<B::kM * 2, B::kN / sizeof(half), 32>", ""),
+        ("struct Big { using T = GemmShape<64, 128, 32>; }; using T = int;", "Big::T", ""),
+        (
+            "struct A { enum { kM = 64 }; }; struct B : public A {};",
+            "GemmShape<B::kM, 128, 32>",
+            "",
+        ),
+        ("template <int M, int K = 32> using T = GemmShape<M, 2 * M, K>;", "T<64>", ""),
+        ("using T = int; void f() { using T = GemmShape<64, 128, 32>;", "T", "}"),
+        ("void f() { using T = int; } using T = GemmShape<64, 128, 32>;", "T", ""),
+        ("namespace a::b { using T = GemmShape<64, 128, 32>; } namespace c = a::b;", "c::T", ""),
+        ("namespace a { using T = GemmShape<64, 128, 32>; } using namespace a;", "T", ""),
+        ("#if 0\nusing T = int;\n#else\nusing T = GemmShape<64, 128, 32>;\n#endif", "T", ""),
+        ("// using T = int;\nusing T = GemmShape<64, 128, 32>; /* using T = int; */", "T", ""),
+        (
+            "template <class E> struct Of { using T = int; };"
+            "template <> struct Of<float> { using T = GemmShape<64, 128, 32>; };",
+            "typename Of<float>::T",
+            "",
+        ),
+        (
+            "constexpr bool kWide = std::is_same_v<float, double> || sizeof_bits_v<half> > 16;",
+            "std::conditional_t<kWide, int, GemmShape<kWide ? 1 : 64, 128, 32>>",
+            "",
+        ),
+        (
+            "template <int M> struct Wide { using T = GemmShape<M, 128, 32>; };"
+            "template <template <int> class Kind> using Of = typename Kind<64>::T;",
+            "Of<Wide>",
+            "",
+        ),
+        (
+            "template <int M> void f() { if constexpr (M > 64) { skipped(); } else {",
+            "GemmShape<M, 128, 32>",
+            "} } int main() { f<64>(); f<256>(); }",
+        ),
+        (
+            "template <class T> void inner() {",
+            "T",
+            "} template <int M> void outer() { inner<GemmShape<M, 128, 32>>(); }"
+            "int main() { outer<64>(); }",
+        ),
+        (
+            "Hi, it doesn't build (on an A10, \"CUDA 12:\n```cpp\nusing T = GemmShape<64, 128, 32>;"
+            "\n```\nI'm using this kernel {sic:\n```",
+            "T",
+            "```\nWhat's wrong?",
+        ),
+    ],
+)
+def test_names_are_followed_as_a_compiler_would(before, tile, after):
+    assert tiles(f"{before}\nusing G = {gemm(tile=tile)};\n{after}") == ["64x128x32"]
+
+
+def test_each_kernel_has_its_own_verdict_and_line(tmp_path):
+    (tmp_path / "k.cu").write_text(f"\n\nusing B = {gemm('float')};\nusing C = {gemm('Lost')};")
+    text = f"using A = {gemm()};\ncutlass::reference::device::Gemm<A, B, C, D, E, F, G, H> oracle;"
+    found = [(each["line"], each["legal"]) for each in verdicts(text, tmp_path / "k.cu")]
+    assert found == [(1, True), (3, False), (4, None)]
+    assert run(text, tmp_path / "k.cu").exit_code == 1
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "It built with using E = half_t; but not with using E = float;\nusing G = {};",
+        "using E = half_t;\nusing G = {};\nIt fails once I write `using E = float;`",
+        "#ifdef HALF\nusing E = half_t;\n#else\nusing E = float;\n#endif\nusing G = {};",
+        "using E = half_t;\nusing G = {0};\nand then\nusing E = float;\nusing G = {0};",
+        "template <class E> struct R {{ using G = {}; }}; R<half_t> a; R<float> b;",
+    ],
+)
+def test_every_meaning_of_an_alias_is_judged(form):
+    assert [each["legal"] for each in verdicts(form.format(gemm("E")))] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (gemm(rest=", MyEpilogue<float, 4>"), "the epilogue is 'MyEpilogue<float, 4>'"),
+        (gemm(rest=", LinearCombination<float, 4, Sum>"), "epilogue_acc is 'Sum'"),
+        (gemm(rest=", LinearCombination<float, 4>, MySwizzle"), "the swizzle is 'MySwizzle'"),
+        (gemm("cutlass::int4b_t"), "dtype_a is 'int4b_t'"),
+        (gemm(template="SparseGemm"), "the rules cover Gemm"),
+        (f"template <class E> struct R {{ using G = {gemm('E')}; }};", "the parameter E"),
+        (f"using E = half_t;\n#define MAKE(E) \\\n using G = {gemm('E')};\n", "the parameter E"),
+        (
+            "template <class E> struct Of { using T = half_t; };"
+            f"template <> struct Of<float> {{ using T = int; }}; using G = {gemm('Of<Lost>::T')};",
+            "dtype_a is 'Of<...>::T'",
+        ),
+        (hopper(stages="Stages"), "stages is 'Stages'"),
+        (hopper(store="TmaWarpSpecializedCooperative, MyFusion"), "the fusion is 'MyFusion'"),
+        (hopper().replace("using Store", "using Other"), "the epilogue is 'Store'"),
+    ],
+)
+def test_what_is_not_read_whole_is_not_legal(text, named):
+    (found,) = verdicts(text)
+    assert found["legal"] is None
+    assert named in found["reasons"][0]["message"]
+    assert isinstance(run(text).exception, TiletuneError)
+
+
+def test_a_key_supplies_an_argument_that_was_not_read():
+    assert verdicts(gemm(tile="Lost"), "tile=128x128x32")[0]["legal"]
+
+
+@pytest.mark.parametrize(
+    ("text", "rule"),
+    [
+        (gemm(rest=", LinearCombination<float, 4>", template="GemmBatched"), None),
+        (gemm(template="GemmSplitKParallel"), None),
+        (gemm(rest=", LinearCombination<float, 4, half_t>"), "epilogue_has_the_kernels_types"),
+        (gemm(rest=", LinearCombination<half_t, 8, float>"), "epilogue_has_the_kernels_types"),
+        (gemm(rest=", LinearCombinationRelu<float, 3>"), "output_vector_exists"),
+        (gemm(tile="GemmShape<96, 128, 32>", rest=", MyEpilogue"), "warps_divide_tile"),
+        (gemm(rest=", LinearCombination<float, 4>, ThreadblockSwizzleStreamK"), "schedule_applies"),
+        (hopper(), None),
+        (hopper().replace("RowMajor", "Stride<int64_t, Int<1>, Int<0>>"), None),
+        (
+            hopper(tile="decltype(make_shape(Int<64>{}, _128{}, _64{}))"),
+            "tile_m_suits_the_schedule",
+        ),
+        (hopper(stages="StageCountAuto"), "stages_leave_room_for_the_epilogue"),
+        (hopper(stages="StageCount<8>"), "fits_shared_memory"),
+        (hopper(store="TmaWarpSpecialized"), "epilogue_suits_the_schedule"),
+        (hopper(store="EpilogueScheduleAuto, LinCombEltAct<ReLu, half_t>"), "epilogue_can_fuse"),
+        ("cutlass_tensorop_f16_s16816gemm_f16_256x128_32x3_tn_align8", None),
+        ("cutlass_80_tensorop_s16816gemm_bf16_256x128_64x5_nn_align8", "fits_shared_memory"),
+        ("cutlass_simt_sgemm_128x128_8x2_nt_align1", None),
+        (
+            "1,gemm,cutlass3x_sm90_tensorop_s64x128x16gemm_f16_f16_f32_void_f16_64x128x64_2x1x1_0_"
+            "tnn_align8_warpspecialized_cooperative_epi_tma,passed",
+            "tile_m_suits_the_schedule",
+        ),
+    ],
+)
+def test_kernels_of_every_form_are_judged(text, rule):
+    (found,) = verdicts(text)
+    assert found["legal"] == (rule is None)
+    assert rule is None or found["reasons"][0]["rule"] == rule
+
+
+ERROR = "/opt/include/cutlass/gemm/device/gemm.h(264): error: incomplete type is not allowed\n"
+PARAMETERS = gemm("E_", "Tile_")
+BINDINGS = "E_=float, Tile_=cutlass::gemm::GemmShape<128, 128, 32>"
+NVCC = (
+    f'  detected during instantiation of class "{PARAMETERS} [with {BINDINGS}]" at line 9 of a.cu\n'
+)
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        ERROR + "    using GemmKernel = typename kernel::DefaultGemm<\n       ^\n" + NVCC,
+        ERROR + "\n".join(NVCC[start : start + 70] for start in range(0, len(NVCC), 70)),
+        (ERROR + NVCC).replace("\n", "\r\n"),
+        f"a.h:1:2: In instantiation of 'class {gemm('float')}':\n  264 | using E = int;\n",
+        f"a.cu:9:1:   required from 'void {PARAMETERS}::run() [with E_ = float; Tile_ = "
+        f"GemmShape<128, 128, 32>]'",
+        ERROR + NVCC.replace("=float", "=Mine") + "void f() { using Mine = float; }",
+    ],
+    ids=["nvcc", "wrapped", "windows", "gcc", "gcc-bindings", "with-source"],
+)
+def test_a_compilers_error_is_read(log):
+    (found,) = verdicts(log)
+    assert (found["keys"]["dtype_a"], found["fix"]["instruction"]) == ("f32", "16x8x8")
+
+
+def test_an_error_shows_the_faults_of_a_built_main_loop():
+    stride, one = "cute::tuple<int64_t, cute::C<1>, int64_t>", "cute::tuple<_1, _1, _1>"
+    (found,) = verdicts(
+        f'instantiation of "kernel::GemmUniversal<cute::tuple<int, int, int>, CollectiveMma<'
+        f"MainloopSm90TmaGmmaWarpSpecialized<4, {one}, KernelTmaWarpSpecializedCooperative>, "
+        f'cute::tuple<_64, _128, _64>, half_t, {stride}, half_t, {stride}, Mma>, Store, void>"'
+    )
+    assert found["reasons"][0]["rule"] == "tile_m_suits_the_schedule"
+    assert (found["keys"]["layout_a"], found["keys"]["layout_b"]) == ("row", "col")
+
+
+def test_a_kernel_that_failed_to_compile_is_not_called_legal():
+    (found,) = verdicts(ERROR + NVCC.replace("=float", "=cutlass::half_t"))
+    assert found["legal"] is None
+    assert "incomplete type" in found["reasons"][0]["message"]
+
+
+@pytest.mark.slow
+def test_a_long_error_takes_linear_time():
+    def seconds(count):
+        noise = (
+            "[ 3%] Building CUDA object k{0}.cu.o (a<b, c\n" + ERROR + NVCC.replace(" 9 ", " {0} ")
+        )
+        text = "".join(map(noise.format, range(count))) + f"using G = {gemm('float')};"
+        start = time.process_time()
+        assert len(read_pasted(text)[0]) == 1
+        return time.process_time() - start
+
+    assert seconds(12_000) < 30 * seconds(1200)  # about 5 MB
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "archs"), [("cutlass2x", ("sm70", "sm89")), ("cutlass3x", ("sm90", "sm100"))]
+)
+def test_what_is_emitted_reads_back(family, archs):
+    targets = [TARGETS[arch] for arch in archs]
+    scope = Scope(("gemm", "grouped", "trmm"), ("f16", "e4m3", "tf32"), targets, {}, targets[-1])
+    cases = Sampler(FAMILIES[family], scope, 0).sample(100, 0)
+    assert len(cases) == 100
+    for config in (case.config for case in cases):
+        (found,) = verdicts(render(FAMILIES[family], [config]))
+        assert found["legal"]
+        assert parse_config(found["keys"])[0].kernel_name == config.kernel_name
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.data())
+def test_damaged_source_is_read_or_refused(data):
+    text = data.draw(st.sampled_from([*map(Path.read_text, EXAMPLES), textwrap.dedent(hopper())]))
+    start = data.draw(st.integers(0, len(text)))
+    filler = data.draw(st.text("<>(),;:=/*0A \n", max_size=4))
+    done = run(text[:start] + filler + text[start + data.draw(st.integers(0, 30)) :])
+    assert isinstance(done.exception, TiletuneError | SystemExit | None)
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("name", ["grouped_simt.cu", "sm90_tag.cu"])
+def test_the_compilers_error_gets_the_same_answer_as_the_source(name):
+    from tiletune.codegen.nvcc import compile_library
+    from tiletune.codegen.toolchain import find_toolchain
+    from tiletune.system.processes import ProcessGroup
+
+    source = EXAMPLES[0].with_name(name)
+    compiled = compile_library(find_toolchain(90), source.read_text(), 90, ProcessGroup())
+    assert compiled.binary is None
+    found = verdicts(compiled.log) + verdicts(compiled.log, source) + verdicts("", source)
+    assert [(each["reasons"], each["fix"]) for each in found] == [
+        (found[-1]["reasons"], found[-1]["fix"])
+    ] * 3
