@@ -31,6 +31,7 @@ _NAME = re.compile(r"[0-9a-f]{32}\.[a-z]+")
 
 
 def content_hash(*parts: str | bytes) -> str:
+    """Return a 128-bit hash of the parts, in hexadecimal."""
     digest = hashlib.sha256()
     for part in parts:
         data = part.encode() if isinstance(part, str) else part
@@ -44,7 +45,7 @@ def default_cache_path() -> Path:
 
 
 class Cache:
-    """A folder that is `read_only` is still read, and new builds last as long as the process."""
+    """Stores built kernels. If the folder is `read_only`, new ones last as long as the process."""
 
     def __init__(self, root: Path | None = None) -> None:
         self.root = root or default_cache_path()
@@ -60,6 +61,7 @@ class Cache:
             self._roots.insert(0, _scratch())
 
     def find(self, kernel_hash: str) -> Artifact | BuildFailure | None:
+        """Return the outcome of an earlier build, if there is an intact one."""
         for root in self._roots:
             with suppress(OSError, ValueError, TypeError, RecursionError):
                 entry = json.loads((root / "kernels" / _checked(f"{kernel_hash}.json")).read_text())
@@ -75,31 +77,22 @@ class Cache:
         return str(self._write("files", content_hash(content) + suffix, content))
 
     def add(self, built: Artifact | BuildFailure) -> None:
-        # By name alone, so that the cache can be moved.
+        """Record a build. Its files are recorded by name, so that the cache can be moved."""
         entry = asdict(built) | (_file_names(built) if isinstance(built, Artifact) else {})
         self._write("kernels", f"{built.hash}.json", json.dumps(entry).encode())
 
     def located(self, artifact: Artifact) -> Artifact:
-        """A kernel from any cache, with the paths of its files in this one."""
+        """Return a kernel from any cache, with the paths of its files in this one."""
         names = _file_names(artifact)
         paths: dict[str, Any] = {key: str(self._file(name)) for key, name in names.items()}
         return replace(artifact, **paths)
 
-    def missing_files(self, artifacts: Iterable[Artifact]) -> list[str]:
-        """The names of the files that `located` would not find."""
-        missing = []
-        for name in {name for each in artifacts for name in _file_names(each).values()}:
-            try:
-                self._file(name)
-            except FileNotFoundError:
-                missing.append(name)
-        return missing
-
     def read_files(self, names: Iterable[str]) -> dict[str, bytes]:
+        """Return the content of binaries, by name."""
         return {name: self._file(name).read_bytes() for name in names}
 
     def add_files(self, files: Mapping[str, bytes]) -> None:
-        """Store what another cache's `read_files` gave."""
+        """Store what another cache's `read_files` gave, and check each against its name."""
         for name, content in files.items():
             if Path(self.add_file(content, Path(name).suffix)).name != name:
                 raise TiletuneError(f"the binary {name} arrived damaged; run the command again")
@@ -148,7 +141,7 @@ def _file_names(artifact: Artifact) -> dict[str, str]:
 
 
 def _checked(name: str) -> str:
-    """Hashes come from tables and studies too, and must not lead out of the cache."""
+    """Refuse a name that could lead out of the cache. Hashes also come from users' files."""
     if not _NAME.fullmatch(name):
         raise ValueError(f"{name!r} is not named by a hash")
     return name

@@ -1,4 +1,4 @@
-"""Where a run builds and times: on this machine, or on a cluster."""
+"""Gives a run its GPUs, builder and timing workers, on this machine or on a Dask cluster."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -25,7 +25,7 @@ def require_extra(module: str, extra: str, option: str) -> None:
 
 
 class Site:
-    """This machine. Whatever it starts ends with `stack`."""
+    """Builds and times on this machine. Whatever it starts is stopped when `stack` closes."""
 
     def __init__(self, stack: ExitStack, note: Callable[[str], None]) -> None:
         self._stack, self._note = stack, note
@@ -43,53 +43,54 @@ class Site:
         return machine
 
     def builder(self, cache: Cache, capability: int, driver_major: int | None) -> Builds:
+        """Start a builder whose binaries run on this compute capability and driver."""
         return self._stack.enter_context(Builder(find_toolchain(capability, driver_major), cache))
 
     def workers(self, machine: Machine, cache: Cache) -> list[Trials]:
-        """One for each of the machine's GPUs."""
+        """Return a timing worker for each of the machine's GPUs."""
         return [self._stack.enter_context(Worker(each, self._note)) for each in machine.devices]
 
 
 class ClusterSite(Site):
-    """The workers of a Dask scheduler. This machine needs no GPU and no compiler."""
+    """Builds and times on the workers of a Dask scheduler. This machine needs no GPU or nvcc."""
 
     def __init__(self, stack: ExitStack, note: Callable[[str], None], scheduler: str) -> None:
         require_extra("distributed", "cluster", "--scheduler")
-        from tiletune.runner.cluster.crew import Crew
-        from tiletune.runner.cluster.roles import Roles
+        from tiletune.runner.cluster.connection import ClusterConnection
+        from tiletune.runner.cluster.workers import WorkerRoles
 
         super().__init__(stack, note)
-        self._crew = stack.enter_context(closing(Crew(scheduler, note)))
-        self._roles = Roles(self._crew)
-        self._seats = self._roles.seats()
+        self._connection = stack.enter_context(closing(ClusterConnection(scheduler, note)))
+        self._roles = WorkerRoles(self._connection)
+        self._slots = self._roles.gpu_slots()
 
     def machine(self, arch: str, require_gpu: bool, model: str | None) -> Machine:
         def devices() -> list[Device]:
-            if not self._seats:
+            if not self._slots:
                 raise NoDevice("no worker of the cluster has one")
-            return list({seat.device.uuid: seat.device for seat in self._seats}.values())
+            return list({slot.device.uuid: slot.device for slot in self._slots}.values())
 
         machine = find_machine(arch, require_gpu, model, devices)
-        versions = (seat.cublas for seat in self._seats if seat.device == machine.device)
-        return replace(machine, cublas=next(versions, None))
+        versions = (slot.cublas for slot in self._slots if slot.device == machine.device)
+        return self._with_notes(replace(machine, cublas=next(versions, None)))
 
     def builder(self, cache: Cache, capability: int, driver_major: int | None) -> Builds:
         from tiletune.runner.cluster.builds import ClusterBuilder
 
-        builder = ClusterBuilder(self._crew, self._roles, cache, capability, driver_major)
+        builder = ClusterBuilder(self._connection, self._roles, cache, capability, driver_major)
         return self._stack.enter_context(closing(builder))
 
     def workers(self, machine: Machine, cache: Cache) -> list[Trials]:
-        from tiletune.runner.cluster.timing import ClusterWorker, Seating
+        from tiletune.runner.cluster.trials import ClusterWorker, GpuPool
 
-        like = next(seat for seat in self._seats if seat.device == machine.device)
-        seating = Seating(self._crew, self._roles, like)
-        return [ClusterWorker(seating, cache) for _ in machine.devices]
+        like = next(slot for slot in self._slots if slot.device == machine.device)
+        pool = GpuPool(self._connection, self._roles, like)
+        return [ClusterWorker(pool, cache) for _ in machine.devices]
 
 
 @contextmanager
 def live_evaluators(machine: Machine, note: Callable[[str], None]) -> Iterator[list[Evaluator]]:
-    """One for each of this machine's GPUs."""
+    """Provide an evaluator for each of this machine's GPUs."""
     with ExitStack() as stack:
         site, cache = Site(stack, note), Cache()
         builder = stack.enter_context(Builder(machine.toolchain(), cache))

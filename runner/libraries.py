@@ -52,6 +52,15 @@ def require_libraries(device: Device, *names: str) -> None:
         )
 
 
+def require_nvrtc(driver_major: int | None) -> None:
+    """Raise unless the cubins that NVRTC builds here run on another machine's driver."""
+    if driver_major is not None and _major(nvrtc.version()) > driver_major:
+        raise TiletuneError(
+            f"NVRTC {nvrtc.version()} is too new for the GPUs' CUDA {driver_major} driver; run "
+            f"`{_downgrade_command(driver_major)}`"
+        )
+
+
 def _major(version: str) -> int:
     return int(version.partition(".")[0])
 

@@ -1,1 +1,1 @@
-"""Building and timing on the workers of a Dask cluster. Importing its modules needs Dask."""
+"""Builds and times kernels on the workers of a Dask cluster. Importing its modules needs Dask."""

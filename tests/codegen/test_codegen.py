@@ -12,7 +12,7 @@ from planted import PlantedConfig
 from samples import sample_configs
 
 from tiletune import Problem, TiletuneError
-from tiletune.codegen import nvcc, toolchain
+from tiletune.codegen import nvcc, nvrtc, toolchain
 from tiletune.codegen.artifact import Artifact, BuildFailure
 from tiletune.codegen.batching import file_memory_bytes, plan_files
 from tiletune.codegen.builder import BuildCounts, Builder
@@ -50,10 +50,10 @@ def test_sampled_legal_rows_compile(name, cache_folder):
         Problem.trmm(328, 264, side="right", diag="unit"),
         Problem.trmm(328, 264, dtype="bf16", fill="upper"),
     ]
-    count = 4 if family.launcher else 2
+    count = 4 if family.builds_quickly else 1
     configs = [c for p in problems for c in sample_configs(family, p, TARGETS["sm90"], count)]
-    built, _ = build(configs, cache_folder, capability=90)
-    assert len(built) >= 10
+    built, _ = build(configs, cache_folder, capability=90, jobs=1)  # more jobs make more files
+    assert len(built) >= (10 if family.builds_quickly else len(problems))
     for config, artifact in zip(configs, built, strict=True):
         assert isinstance(artifact, Artifact), artifact
         assert 16 <= artifact.registers <= 255
@@ -123,6 +123,13 @@ def test_the_hash_covers_the_architecture_and_the_headers(planted, tmp_path, mon
     edited.write_text((find_cutlass().include / "cutlass/version.h").read_text())
     monkeypatch.setenv("CUTLASS_PATH", str(tmp_path / "cutlass"))
     assert len(stock | hashes()) == 4
+
+
+@pytest.mark.parametrize("capability", [75, 80, 89, 90])
+def test_nvrtc_takes_our_flags_for_each_architecture(capability):
+    compiled = nvrtc.compile_cubin("__global__ void empty() {}", nvrtc.flags(capability))
+    assert compiled.binary, compiled.log
+    assert (f"sm_{capability}a" in compiled.log) == (capability >= 90)
 
 
 def fake_nvcc(folder, version, codes):

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import uuid
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import optuna
@@ -22,8 +24,11 @@ from runs import (
     fake_gpus,
     gpu_log,
     run_here,
+    saved_trials,
     wait_until,
 )
+
+from tiletune import TiletuneError
 
 __all__ = ["database"]
 pytestmark = pytest.mark.compiler
@@ -35,37 +40,52 @@ def scheduler():
     return os.environ.get("TILETUNE_TEST_SCHEDULER") or pytest.skip("needs a Dask cluster")
 
 
+def start_dask(stack, log, variables, *words):
+    """Starts a scheduler or a worker on loopback, until `stack` closes."""
+    command = [sys.executable, "-m", "dask", *map(str, words), "--host", "127.0.0.1"]
+    command += ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    with log.open("w") as file:
+        process = subprocess.Popen(command, env=os.environ | variables, stderr=file, cwd=log.parent)
+    stack.callback(process.wait)
+    stack.callback(process.kill)
+    return process
+
+
+def worker_words(scheduler):
+    return ["worker", scheduler, "--no-nanny", "--nthreads", "1", "--local-directory", "."]
+
+
+def wait_for_workers(scheduler, condition):
+    from distributed import Client
+
+    def names():
+        workers = client.scheduler_info(n_workers=-1)["workers"].values()
+        return {worker["name"] for worker in workers}
+
+    with Client(scheduler, set_as_default=False) as client:
+        wait_until(lambda: condition(names()))
+
+
 @pytest.fixture
 def add_workers(scheduler, tmp_path):
     """Starts a worker for each fake GPU, or for None one that builds. Each has its own cache."""
-    from distributed import Client
+    ours = set()
 
-    started = []
+    def start(gpu):
+        ours.add(name := uuid.uuid4().hex)
+        words = [*worker_words(scheduler), "--name", name, *["--resources", "GPU=1"] * bool(gpu)]
+        variables = fake_gpus(tmp_path, *filter(None, [gpu]), seconds=0.1)
+        variables["TILETUNE_CACHE"] = str(tmp_path / f"cache-{gpu}")
+        return name, start_dask(stack, tmp_path / f"{name}.log", variables, *words)
 
     def add(*gpus):
-        names = [uuid.uuid4().hex for _ in gpus]
-        for name, gpu in zip(names, gpus, strict=True):
-            command = [sys.executable, "-m", "dask", "worker", scheduler, "--name", name]
-            command += ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
-            command += ["--no-dashboard", "--no-nanny", "--nthreads", "1"]
-            command += ["--local-directory", str(tmp_path), *["--resources", "GPU=1"] * bool(gpu)]
-            variables = fake_gpus(tmp_path, *filter(None, [gpu]), seconds=0.1)
-            variables["TILETUNE_CACHE"] = str(tmp_path / f"cache-{gpu}")
-            with (tmp_path / f"{name}.log").open("w") as log:
-                started.append(subprocess.Popen(command, env=os.environ | variables, stderr=log))
-        with Client(scheduler) as client:
+        started = dict(map(start, gpus))
+        wait_for_workers(scheduler, lambda names: names >= started.keys())
+        return list(started.values())
 
-            def joined():
-                workers = client.scheduler_info(n_workers=-1)["workers"].values()
-                return set(names) <= {worker["name"] for worker in workers}
-
-            wait_until(joined)
-        return started[-len(gpus) :]
-
-    yield add
-    for worker in started:
-        worker.kill()
-        worker.wait()
+    with ExitStack() as stack:
+        yield add
+    wait_for_workers(scheduler, ours.isdisjoint)
 
 
 def test_killed_workers_lose_no_trial(scheduler, add_workers, database, tmp_path):
@@ -106,31 +126,65 @@ def test_killed_workers_lose_no_trial(scheduler, add_workers, database, tmp_path
         assert not path.is_file() or password.encode() not in path.read_bytes()
 
 
-def test_a_stopped_run_leaves_nothing_on_the_workers(scheduler, add_workers, tmp_path):
+def test_a_stopped_or_killed_run_leaves_nothing_on_the_cluster(scheduler, add_workers, tmp_path):
+    from distributed import Client
+
     (worker,) = add_workers("H")
-    run = Run(tmp_path / "out", {}, "--scheduler", scheduler, "--sampler", "grid")
-    run.wait_until(lambda: len(gpu_log(tmp_path)) >= 2)
-    assert children(worker.pid, "tiletune.runner.process.server")
-    run.send_signal(signal.SIGTERM)
-    run.finish(143)
-    wait_until(lambda: not children(worker.pid), 10)
-    assert set(pd.read_parquet(tmp_path / "out/trials.parquet")["status"]) == {"ok"}
+    for number, status in ((signal.SIGTERM, 143), (signal.SIGKILL, -9)):
+        run, goal = Run(tmp_path / "out", {}, "--scheduler", scheduler), len(gpu_log(tmp_path)) + 2
+        run.wait_until(lambda: len(gpu_log(tmp_path)) >= goal)  # noqa: B023
+        assert children(worker.pid, "tiletune.runner.process.server")
+        run.send_signal(number)
+        run.finish(status)
+        wait_until(lambda: not children(worker.pid), 10)
+    assert {trial.result.status for trial in saved_trials(tmp_path / "out")} == {"ok"}
+
+    def leftovers(dask_scheduler):
+        names = [*dask_scheduler.plugins, *dask_scheduler.worker_plugins, *dask_scheduler.tasks]
+        return [name for name in names if name.startswith("tiletune")]
+
+    with Client(scheduler) as client:
+        wait_until(lambda: not client.run_on_scheduler(leftovers), 10)
 
 
-def test_a_session_ends_when_its_run_falls_silent(monkeypatch):
+def test_a_run_waits_for_a_new_gpu_worker_and_ends_if_none_comes(scheduler, add_workers, tmp_path):
+    from tiletune.runner.cluster import connection
+
+    def disturb(first):
+        wait_until(lambda: len(gpu_log(tmp_path)) >= 2)
+        first.terminate()  # as a batch system ends a job
+        first.wait()
+        (second,) = add_workers("H#1")
+        wait_until(lambda: sum(entry["gpu"][:3] == "H#1" for entry in gpu_log(tmp_path)) >= 2)
+        patch.setattr(connection, "PATIENCE_S", 1.0)
+        second.kill()
+
+    with ThreadPoolExecutor(1) as pool, pytest.MonkeyPatch.context() as patch:
+        disturbed = pool.submit(disturb, *add_workers("H#0"))
+        with pytest.raises(TiletuneError, match=r"no worker with the same GPU \(H\) for 1 s"):
+            run_here(tmp_path / "out", {}, "--scheduler", scheduler)
+        disturbed.result()
+    trials = saved_trials(tmp_path / "out")
+    assert len(trials) >= 3
+    assert {trial.result.status for trial in trials} == {"ok"}
+
+
+def test_a_lone_worker_builds_and_times_until_the_scheduler_dies(tmp_path):
     pytest.importorskip("distributed")
-    from tiletune.codegen.toolchain import find_toolchain
-    from tiletune.runner.cluster import remote
-
-    def open_builder(session):
-        with session.builder(find_toolchain(90), 0):
-            return children(os.getpid(), "read line")
-
-    before = children(os.getpid())
-    started = set(remote.answer("killed", open_builder).value) - set(before)
-    assert started
-    monkeypatch.setattr(remote, "LEASE_S", 0.0)
-    wait_until(lambda: not alive(started), 10)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    address = f"tcp://127.0.0.1:{port}"
+    variables = fake_gpus(tmp_path, "H", seconds=0.1)
+    with ExitStack() as stack:
+        head = start_dask(stack, tmp_path / "head.log", {}, "scheduler", "--port", port)
+        worker = start_dask(stack, tmp_path / "worker.log", variables, *worker_words(address))
+        wait_for_workers(address, lambda workers: workers)
+        run = Run(tmp_path / "out", {}, "--scheduler", address)
+        run.wait_until(lambda: len(gpu_log(tmp_path)) >= 3)
+        assert children(worker.pid, "tiletune.runner.process.server")
+        head.kill()
+        assert "lost the Dask scheduler" in run.finish(2)
+    assert len(saved_trials(tmp_path / "out")) >= 2
 
 
 def test_a_cluster_without_a_gpu_only_predicts(scheduler, tmp_path):
@@ -142,14 +196,14 @@ def test_a_cluster_without_a_gpu_only_predicts(scheduler, tmp_path):
 def test_a_scheduler_that_is_not_there_is_named(monkeypatch, tmp_path):
     pytest.importorskip("distributed")
     import tiletune
-    from tiletune.runner.cluster import crew
+    from tiletune.runner.cluster import connection
 
-    monkeypatch.setattr(crew, "CONNECT_S", 0.3)
+    monkeypatch.setattr(connection, "CONNECT_S", 0.3)
     problem = tiletune.Problem.gemm(8, 64, 64)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         port = closed.getsockname()[1]
         for address in (f"tcp://127.0.0.1:{port}", f"nonsense://127.0.0.1:{port}", ""):
-            with pytest.raises(tiletune.TiletuneError, match="cannot reach a Dask scheduler"):
+            with pytest.raises(TiletuneError, match="cannot reach a Dask scheduler"):
                 tiletune.tune(problem, scheduler=address, out=tmp_path / "out")
     assert not list(tmp_path.iterdir())

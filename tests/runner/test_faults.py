@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from runs import (
     SHAPES,
+    SPACE,
     TRIALS,
     Run,
     alive,
@@ -65,7 +66,7 @@ def test_each_signal_leaves_no_process_and_the_same_command_resumes(tmp_path, tu
 
 def test_a_signal_during_the_builds_leaves_no_compiler(tmp_path):
     variables = fake_gpus(tmp_path, "H") | {"TILETUNE_CACHE": str(tmp_path / "cache")}
-    run = Run(tmp_path / "out", variables, "--family", "cutlass2x")
+    run = Run(tmp_path / "out", variables, "--family", "cutlass2x", shapes=SHAPES[:1])
     run.wait_until(lambda: children(run.pid, "kernels.cu"))
     started = children(run.pid)
     run.send_signal(signal.SIGINT)
@@ -126,7 +127,7 @@ def test_a_resume_with_another_space_or_other_headers_says_what_changed(tmp_path
     out, gpus = tmp_path / "out", fake_gpus(tmp_path, "H")
     run_here(out, gpus)
     journal = (out / "study.journal").read_bytes()
-    (tmp_path / "space.toml").write_text('constraints = ["tile_k == 64"]')
+    (tmp_path / "space.toml").write_text('constraints = ["tile_k == 64"]\n' + SPACE.read_text())
     with pytest.raises(TiletuneError, match=r"on wgmma was \[\] and is \['tile_k == 64'\]"):
         run_here(out, gpus, "--space", tmp_path / "space.toml")
 

@@ -23,6 +23,7 @@ from tiletune.studies.storage.store import read_histories
 TESTS = Path(__file__).parent
 SHAPES = ("64x512x512", "64x1024x512")
 TRIALS = 6
+SPACE = TESTS / "fake_gpu/space.toml"
 
 
 def fake_gpus(folder, *names, **settings):
@@ -101,6 +102,8 @@ def run_here(out, variables, *words):
 
 def _words(out, words, shapes):
     given = [word for shape in shapes for word in ("--shape", shape)]
+    if "--space" not in words and "--family" not in words:
+        given += ["--space", SPACE]
     return [
         *map(str, ["run", "--problem", "gemm", "--out", out, "--trials", TRIALS, *given, *words])
     ]

@@ -57,7 +57,7 @@ def run_probe(device):
 
 class Kernel:
     def __init__(self, artifact, options):
-        assert all(Path(path).is_file() for path in (artifact.library, artifact.image))
+        assert all(Path(path).is_file() for path in (artifact.library, artifact.image) if path)
         self.identity = f"{artifact.name} {list(options)}"
         self.library = artifact.library
 
