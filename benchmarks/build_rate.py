@@ -1,9 +1,9 @@
-"""How many kernels of a family are built in a minute, from an empty cache. It needs no GPU.
+"""Measures how many kernels of a family are built in a minute, from an empty cache, without a GPU.
 
 python benchmarks/build_rate.py [--family cutlass3x] [--arch sm90] [--kernels N]
 
 The kernels are those that a run would build first for Llama-3-8B's output projection, at few, some
-and many tokens: each problem's best-ranked, in turns. By default they fill one file for each core.
+and many tokens: each problem's best-ranked, interleaved. By default they fill a file per core.
 """
 
 import argparse
@@ -32,8 +32,8 @@ def first_kernels(family: str, target: Target, count: int) -> list[Config]:
         )
         for m in TOKENS
     ]
-    in_turns = (each.config for turn in zip(*rankings, strict=False) for each in turn)
-    return list({config.kernel_name: config for config in in_turns}.values())[:count]
+    interleaved = (each.config for row in zip(*rankings, strict=False) for each in row)
+    return list({config.kernel_name: config for config in interleaved}.values())[:count]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The winners of a run through Dask against those of a local run, timed in turns on this GPU.
+"""Compares the winners of a run through Dask with those of a local run, on this GPU.
 
 python benchmarks/cluster.py [--trials N] [--kill]
 
@@ -40,7 +40,7 @@ LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127
 
 @contextmanager
 def cluster(folder: Path, gpu_workers: int) -> Iterator[tuple[str, list[psutil.Process]]]:
-    """The scheduler's address, and the GPU workers."""
+    """Start a cluster, and provide the scheduler's address and the GPU workers."""
     with ExitStack() as stack:
         empty = LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0")
         address = stack.enter_context(empty).scheduler_address

@@ -1,4 +1,4 @@
-"""How long the default runs take from an empty cache, and how fast kernels are built.
+"""Measures how long the default runs take from an empty cache, and how fast kernels are built.
 
 python benchmarks/tuning_speed.py [OUT [CACHE]]
 
@@ -39,7 +39,7 @@ def time_default_run(problem: str, out: Path, keep: Path) -> None:
 
 
 def time_builds() -> None:
-    """One full round of the pool, of the headline problem's best-ranked kernels."""
+    """Build one full file for each core, of the headline problem's best-ranked kernels."""
     machine = find_machine("sm80")
     capability = (machine.device or machine.target).capability
     spaces = legal_spaces(Problem.experts(1024, 1536, 2048, 128), machine.target)

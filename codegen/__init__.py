@@ -1,1 +1,1 @@
-"""From configurations to binaries: templates, toolchains, parallel builds and the cache."""
+"""Turns configurations into binaries: templates, toolchains, parallel builds and the cache."""

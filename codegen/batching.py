@@ -1,4 +1,4 @@
-"""Which kernels share a file, and so a run of the compiler."""
+"""Groups kernels into source files. Each file is one run of the compiler."""
 
 import itertools
 import math
@@ -10,10 +10,10 @@ from tiletune.space.families import find_family
 
 
 def file_memory_bytes(configs: Sequence[Config]) -> int:
-    """The compiler's peak for these kernels of one family.
+    """Estimate the compiler's peak memory for a file of these kernels, all of one family.
 
-    The first takes a third of the worst full file's. Another adds its share of the rest if it has
-    types or a niche of its own, and an eighth of that if it can reuse a neighbour's templates.
+    The first kernel takes a third of what the worst full file does. Each further one adds its share
+    of the rest if it instantiates new templates, and an eighth of that if it can reuse another's.
     """
     family = find_family(configs[0].family)
     unlike = len({(*c.values("given").values(), family.niche(c)) for c in configs})
@@ -23,10 +23,10 @@ def file_memory_bytes(configs: Sequence[Config]) -> int:
 
 
 def plan_files(configs: Sequence[Config], jobs: int, memory_bytes: int) -> list[list[Config]]:
-    """As few files as fill whole rounds of `jobs` compilers, the earliest kernel's file first.
+    """Divide kernels among as few files as keep `jobs` compilers busy to the end.
 
-    Each file pays for its headers and for every template that it instantiates, so kernels that
-    have the most in common go together.
+    Each file pays for its headers and for every template that it instantiates, so similar kernels
+    go together. The file with the earliest kernel comes first.
     """
     groups: dict[tuple[str, str], list[Config]] = defaultdict(list)
     for config in configs:

@@ -1,4 +1,4 @@
-"""Building kernels in parallel, several to a file, through the cache."""
+"""Builds kernels in parallel, several to a file, and keeps them in the cache."""
 
 import threading
 import time
@@ -26,7 +26,7 @@ Built = Artifact | BuildFailure
 
 @dataclass(frozen=True)
 class BuildCounts:
-    """Kernels by what became of them."""
+    """The number of kernels in each state."""
 
     built: int = 0
     cached: int = 0
@@ -84,7 +84,7 @@ class Builder:
         return futures
 
     def kernel_hash(self, config: Config, capability: int) -> str:
-        """The kernel's address in the cache. Its neighbours in a file have no part in it."""
+        """Return the kernel's key in the cache. It does not depend on the others in its file."""
         family = find_family(config.family)
         parts = [render(family, [config]), self._identity]
         parts += nvcc.flags(capability, family.arch_specific)
@@ -93,15 +93,15 @@ class Builder:
         return content_hash(*parts)
 
     def counts(self) -> BuildCounts:
-        tally: dict[str, int] = defaultdict(int)
+        counts: dict[str, int] = defaultdict(int)
         for job in list(self._known.values()):
             if not job.future.done() or job.future.cancelled():
-                tally["pending"] += 1
+                counts["pending"] += 1
             elif job.future.exception() or isinstance(job.future.result(), BuildFailure):
-                tally["failed"] += 1
+                counts["failed"] += 1
             else:
-                tally["cached" if job.cached else "built"] += 1
-        return BuildCounts(**tally)
+                counts["cached" if job.cached else "built"] += 1
+        return BuildCounts(**counts)
 
     def close(self) -> None:
         """Stop at once. Finished kernels stay in the cache, and the others are cancelled."""
@@ -175,7 +175,7 @@ class Builder:
             )
 
     def _launcher(self, template: str, capability: int) -> str:
-        """The path of a family's host library. The first build to need it builds it."""
+        """Return the path of a family's host library, and build it if the cache lacks it."""
         source = render_launcher(template)
         key = content_hash(source, self._identity, *nvcc.flags(capability))
         with self._launcher_lock:
@@ -198,7 +198,7 @@ class Builder:
 
 
 def _split_failed(batch: Sequence[_Job], log: str) -> list[Sequence[_Job]]:
-    """Smaller files, until the kernels at fault stand alone. The log often names them."""
+    """Split a file that failed, to isolate the kernels at fault. The log often names them."""
     named = [job for job in batch if job.config.kernel_name in log]
     others = [job for job in batch if job not in named]
     if named and others:

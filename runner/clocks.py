@@ -1,4 +1,4 @@
-"""Reading the GPU's clock, throttling and other load. They are recorded, and never changed."""
+"""Reads the GPU's clock, and detects throttling and other programs' load. It changes nothing."""
 
 import math
 import resource
@@ -27,7 +27,7 @@ _THROTTLES = {
 
 
 class Clocks:
-    """For the GPU whose context is current."""
+    """Reads the state of the GPU whose context is current."""
 
     def __init__(self, pci_bus_id: str) -> None:
         self._stream = call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -38,11 +38,11 @@ class Clocks:
             self._handle = pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id)
         except pynvml.NVMLError:
             self._handle = None  # some containers hide NVML; the clock stays null
-        self._delays = -math.inf, -math.inf  # the last two
+        self._delays = -math.inf, -math.inf  # when the last two were seen
         self._is_delayed()  # the first is slow
 
     def read(self) -> tuple[int | None, str | None]:
-        """The multiprocessors' clock in MHz, and what slowed them. Our own work must be done."""
+        """Return the clock in MHz, and what slowed the GPU. Our own work must have finished."""
         clock_mhz, reasons = self._throttling()
         if self._shared():
             reasons.append(OTHER_LOAD)
@@ -59,7 +59,7 @@ class Clocks:
         return clock_mhz, [name for bit, name in _THROTTLES.items() if mask & bit]
 
     def _shared(self) -> bool:
-        """Whether another program has work on the GPU: then ours waits for its time slice.
+        """Detect another program's work, which makes a tiny operation wait for its time slice.
 
         NVML's list of processes would not tell: it counts idle ones, and a container hides the
         others. Work in bursts escapes most probes, so two recent delays count as well.
@@ -70,7 +70,7 @@ class Clocks:
         return delayed or now - self._delays[0] < RECENT_S
 
     def _is_delayed(self) -> bool:
-        """A probe during which this thread lost its core proves nothing."""
+        """Time one tiny operation. A delay counts only if this thread kept its core meanwhile."""
         switches, started = _context_switches(), time.perf_counter()
         call("cuMemsetD32Async", self._word, 0, 1, self._stream)
         call("cuStreamSynchronize", self._stream)
@@ -82,4 +82,5 @@ def _context_switches() -> int:
 
 
 def met_other_load(result: Result) -> bool:
+    """Say whether another program used the GPU while this result was timed."""
     return OTHER_LOAD in (result.throttle or "")

@@ -1,4 +1,4 @@
-"""Turning configurations into results."""
+"""Turns configurations into results: builds each kernel, then verifies and times it."""
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
@@ -15,22 +15,22 @@ from tiletune.space.problem import Problem
 
 
 class Evaluator(Protocol):
-    """What a search needs from the machine."""
+    """The interface through which a search tries configurations."""
 
     def prepare(self, configs: Sequence[Config]) -> None:
-        """Start on whatever these will need, in this order, without waiting for it."""
+        """Start to build these, in this order, and return at once."""
 
     def evaluate(
         self, problem: Problem, config: Config, standing: Standing[Config] | None
     ) -> tuple[Built, Result]:
-        """Build, verify and screen. There is no standing until a first kernel has worked."""
+        """Build, verify and briefly time a kernel. `standing` is None until one has worked."""
 
     def compare(self, problem: Problem, configs: Sequence[Config]) -> Comparison:
-        """Time configurations that passed `evaluate` in turns with the baseline."""
+        """Time configurations that passed `evaluate`, interleaved with the baseline."""
 
 
 class Builds(Protocol):
-    """A `Builder`, here or on a cluster."""
+    """Builds kernels: a `Builder`, or its counterpart on a cluster."""
 
     toolchain: Toolchain
 
@@ -42,7 +42,7 @@ class Builds(Protocol):
 
 
 class Trials(Protocol):
-    """A `Worker`, here or on a cluster."""
+    """Verifies and times kernels on one GPU: a `Worker`, or its counterpart on a cluster."""
 
     device: Device
 
@@ -56,7 +56,7 @@ class Trials(Protocol):
 
 
 class LiveEvaluator:
-    """Builds for one GPU, and runs on it."""
+    """An `Evaluator` that builds kernels for one GPU, and runs them on it."""
 
     def __init__(self, builder: Builds, worker: Trials) -> None:
         self._builder, self._worker = builder, worker

@@ -93,15 +93,19 @@ class Target:
     def runs_arch_specific(self) -> bool:
         """Whether kernels that use this architecture's own instructions run where they are timed.
 
-        On a later GPU, such as sm107 for sm100, CUTLASS builds them to a stub that faults.
+        For a later GPU that it does not know, such as sm107, CUTLASS builds a stub that faults.
         """
-        return self.timed_on in (None, self.capability)
+        return self.timed_on in (None, self.capability, *_SAME_INSTRUCTIONS.get(self.arch, ()))
 
 
 def capability(arch: str) -> int:
     """Return the number in an architecture's name."""
     return int(arch.removeprefix("sm"))
 
+
+# The later GPUs for which CUTLASS 4.2 enables an architecture's own instructions too
+# (cute/arch/config.hpp).
+_SAME_INSTRUCTIONS = {"sm100": (103, 110), "sm120": (121,)}
 
 # The usual FLOPs per multiprocessor and clock: 16-bit tensor cores with f32 sums, and f64.
 _RATES = {

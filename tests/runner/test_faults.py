@@ -123,20 +123,23 @@ def test_every_gpu_of_one_model_is_used_and_a_problem_stays_on_one(tmp_path):
         run_here(tmp_path / "out", gpus, "--device", "other")
 
 
-def test_a_resume_with_another_space_or_other_headers_says_what_changed(tmp_path):
+def test_another_space_is_refused_and_other_headers_are_timed_again(tmp_path):
     out, gpus = tmp_path / "out", fake_gpus(tmp_path, "H")
     run_here(out, gpus)
     journal = (out / "study.journal").read_bytes()
     (tmp_path / "space.toml").write_text('constraints = ["tile_k == 64"]\n' + SPACE.read_text())
     with pytest.raises(TiletuneError, match=r"on wgmma was \[\] and is \['tile_k == 64'\]"):
         run_here(out, gpus, "--space", tmp_path / "space.toml")
+    assert (out / "study.journal").read_bytes() == journal
 
     edited = tmp_path / "cutlass/cutlass/version.h"
     edited.parent.mkdir(parents=True)
     shutil.copy(find_cutlass().include / "cutlass/version.h", edited)
-    with pytest.raises(TiletuneError, match="headers or compiler of wgmma changed"):
-        run_here(out, gpus | {"CUTLASS_PATH": str(tmp_path / "cutlass")})
-    assert (out / "study.journal").read_bytes() == journal
+    before = len(gpu_log(tmp_path, "trial"))
+    said = run_here(out, gpus | {"CUTLASS_PATH": str(tmp_path / "cutlass")})
+    assert "are out of date" in said
+    assert len(gpu_log(tmp_path, "trial")) > before
+    assert len(pd.read_parquet(out / "trials.earlier.parquet")) == 2 * TRIALS
 
 
 def test_a_full_disk_loses_nothing_and_a_read_only_cache_still_serves(tmp_path, cache_folder):

@@ -91,6 +91,16 @@ def test_other_mismatches_are_named(gpus, cuda_13, settings, cause):
         libraries.require_libraries(find_machine().device)
 
 
+@pytest.mark.parametrize(
+    ("capability", "arch", "runs"),
+    [(90, "sm90", True), (103, "sm100", True), (107, "sm100", False), (130, "sm120", False)],
+)
+def test_an_unknown_gpu_does_not_run_its_targets_own_instructions(gpus, capability, arch, runs):
+    with gpus("G", capability=capability):
+        target = find_machine().target
+    assert (target.arch, target.runs_arch_specific) == (arch, runs)
+
+
 def test_an_h20_is_slow_at_arithmetic_but_not_at_streaming(gpus):
     with gpus("H20", share=0.24):
         h20 = find_machine().hardware

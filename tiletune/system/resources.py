@@ -1,4 +1,4 @@
-"""How many compilers this machine can run at once."""
+"""Works out how many compilers this machine's cores and memory allow at once."""
 
 import math
 import os
@@ -13,7 +13,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
-    """The cores that we may run on, within a container's quota."""
+    """Count the cores that we may run on, within a container's quota."""
     cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):  # no file, or "max"
         quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
@@ -22,7 +22,7 @@ def usable_cores() -> int:
 
 
 def usable_memory_bytes() -> int:
-    """The free memory, within a container's limit."""
+    """Return the free memory, within a container's limit."""
     memory: int = psutil.virtual_memory().available
     with suppress(OSError, ValueError):
         memory = min(memory, int((_CGROUP / "memory.max").read_text()))
@@ -30,11 +30,12 @@ def usable_memory_bytes() -> int:
 
 
 def parallel_jobs(bytes_each: int) -> int:
+    """Return how many jobs of this size can run at once, and at least 1."""
     return max(1, min(usable_cores(), usable_memory_bytes() // bytes_each))
 
 
 class MemoryBudget:
-    """The free memory, lent to compilers. One that needs more than all of it runs alone."""
+    """Shares the free memory among compilers. One that needs more than all of it runs alone."""
 
     def __init__(self) -> None:
         self.total_bytes = usable_memory_bytes()
@@ -43,6 +44,7 @@ class MemoryBudget:
 
     @contextmanager
     def lend(self, size: int) -> Iterator[None]:
+        """Wait until so many bytes are free, and reserve them for the block."""
         with self._returned:
             self._returned.wait_for(
                 lambda: not self._lent_bytes or self._lent_bytes + size <= self.total_bytes
