@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from tiletune.errors import TiletuneError
 from tiletune.space.config import Config, Value
@@ -20,13 +20,6 @@ MOST_KERNELS = 5_000_000  # that the axes may span, legal or not
 MOST_LAUNCHES = 4096  # of one kernel
 
 _Items = tuple[tuple[str, Any], ...]
-
-
-@runtime_checkable
-class HasVariants(Protocol):
-    """A family in which one choice decides the other axes, as CUTLASS's operator class does."""
-
-    def variant(self, problem: Problem, target: Target, narrowed: Axes) -> Family[Any]: ...
 
 
 @dataclass

@@ -48,8 +48,9 @@ class Keys:
         self._is_record = isinstance(given, Record)
         self._given = {key: value for key, value in given.items() if value is not None}
         for key in list(self._given) if self._is_record else ():
-            if self._took_a_default(ours := usual_name(key)):
-                self._given[ours] = self._given.pop(key)
+            if (ours := usual_name(key)) != key:
+                value = self._given.pop(key)
+                self._given |= {ours: value} if self._took_a_default(ours) else {}
         # Each key that was asked for, and a test of whether a value looks like one of its own.
         self._known: dict[str, Callable[[str], bool]] = {"family": lambda value: False}
 

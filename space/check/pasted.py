@@ -10,6 +10,7 @@ from tiletune.space.check.cpp.terms import Instantiation
 from tiletune.space.check.reading import KERNEL, Reading
 from tiletune.space.families import FAMILIES
 
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*[mK]|[\u200b\ufeff]")  # colours, and marks from web pages
 _INNER_NOTE = (
     "the error hides your arguments behind aliases, so this reads CUTLASS's inner GEMM, in which "
     "a column-major output exchanges A and B. Give the source too for an answer in your own terms"
@@ -22,6 +23,7 @@ def read_pasted(text: str) -> tuple[list[Reading], str | None]:
     Raises:
         TiletuneError: The text has no kernel.
     """
+    text = _INVISIBLE.sub("", text).replace("\xa0", " ")
     log = split_log(text.encode(errors="replace"))
     patterns = [family.checker.templates for family in FAMILIES.values()]
     found = Instantiations(log, "|".join(filter(None, patterns)))

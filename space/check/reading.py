@@ -28,6 +28,7 @@ class Reading:
         faults: Arguments that contradict each other, in a way that keys cannot express.
         notes: What the user should know about how it was read.
         is_inner: Whether CUTLASS instantiates this template on behalf of the user's own.
+        is_other_kind: Whether it is no plain GEMM or TRMM at all, but a convolution, for example.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Reading:
     faults: list[Reason] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     is_inner: bool = False
+    is_other_kind: bool = False
 
     def put(self, key: str, found: object, value: Term | int, expected: str) -> None:
         """Set a key, or if `found` is None, record that the argument `value` was not understood."""

@@ -167,6 +167,20 @@ def test_what_is_not_read_whole_is_not_legal(text, named):
     assert isinstance(run(text).exception, TiletuneError)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_text_is_read_however_it_was_saved(encoding):
+    text = f"// Ren\xe9's kernel\r\nusing\xa0E = \x1b[1mhalf_t\x1b[0m;\r\nusing G = {gemm('E')};"
+    assert [(each["line"], each["legal"]) for each in verdicts(text.encode(encoding))] == [
+        (3, True)
+    ]
+
+
+def test_another_kind_of_kernel_is_named_and_leaves_the_status_alone():
+    text = f"using A = {gemm()};\nusing B = {gemm(template='Symm')};"
+    assert [each["legal"] for each in verdicts(text)] == [True, None]
+    assert run(text).exit_code == 0
+
+
 def test_a_key_supplies_an_argument_that_was_not_read():
     assert verdicts(gemm(tile="Lost"), "tile=128x128x32")[0]["legal"]
 

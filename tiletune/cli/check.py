@@ -100,6 +100,9 @@ def _check_pasted(texts: list[tuple[str, str]], overrides: Mapping[str, object],
         if keys:
             print(f"read as: {_spell(keys)}")
         print(_as_text(verdict), *(f"note: {note}" for note in reading.notes), sep="\n")
+    # A convolution beside a GEMM has been named as unchecked, and does not decide the status.
+    gemms = [v for r, v in zip(readings, verdicts, strict=True) if not r.is_other_kind]
+    verdicts = verdicts if compiler_error or not gemms else gemms
     if any(verdict.reasons for verdict in verdicts):
         return 1
     if unread := [verdict.unread[0] for verdict in verdicts if verdict.unread]:
@@ -108,6 +111,8 @@ def _check_pasted(texts: list[tuple[str, str]], overrides: Mapping[str, object],
 
 
 def _read(name: str, largest: int) -> str:
+    from charset_normalizer import from_bytes
+
     try:
         if name == "-":
             data = sys.stdin.buffer.read(largest + 1)
@@ -118,7 +123,11 @@ def _read(name: str, largest: int) -> str:
         raise TiletuneError(f"cannot read {name}: {error.strerror}; check the path") from None
     if len(data) > largest:
         raise TiletuneError(f"{name} has over {largest >> 20} MiB; give a part of it")
-    return data.decode("utf-8-sig", errors="replace")
+    # Code is far from prose, so the threshold must not let the library reject it as noise.
+    decoded = from_bytes(data, threshold=10.0, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    if decoded is None:
+        raise TiletuneError(f"{name} is not text; give source code, a log or JSON Lines")
+    return str(decoded)
 
 
 def _check_batch(text: str, overrides: Mapping[str, object], json: bool) -> int:

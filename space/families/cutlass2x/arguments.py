@@ -31,7 +31,7 @@ _PARAMETERS = {
 # Other kernels are found too, so that they are reported as not covered and not passed over.
 TEMPLATES = (
     "|".join(_PARAMETERS)
-    + r"|(?:Default)?(?:Gemm\w{0,20}With\w+|\w{0,9}(?:Sparse|Ell|Dual)Gemm\w*|Symm|Rank2?K\w*)"
+    + r"|(?:Default)?(?:Gemm\w{0,20}With\w+|\w{0,9}(?:Sparse|Ell|Dual|B2b)Gemm\w*|Symm|Rank2?K\w*)"
     + r"|Default(?:Gemm(?!Config)|Trmm|Conv\dd|B2b)\w+"
 )
 _MEANINGS: dict[str, dict[str, str]] = {
@@ -72,6 +72,7 @@ def read_types(found: list[Instantiation]) -> Iterator[tuple[Instantiation, Read
             _read_arguments(reading, term)
             _read_our_epilogues(reading, as_term(each.nearby("Kernel")))
         else:
+            reading.is_other_kind = True
             reading.unread[KERNEL] = f"the rules cover {', '.join(_PARAMETERS)}, and not this"
         yield each, reading
 

@@ -34,7 +34,7 @@ def guess_launch(config: Config, problem: Problem, hardware: Hardware) -> dict[s
 
 
 def _blocks(config: Config, problem: Problem) -> float:
-    """Count the tiles, rounded up to whole clusters."""
+    """Count the blocks, rounded up to whole clusters."""
     m, n = config.block_m * config.cluster_m, config.tile_n * config.cluster_n
     clusters = tiling(problem, *((n, m) if config.transposed else (m, n))).tiles
     return clusters * config.cluster_m * config.cluster_n
