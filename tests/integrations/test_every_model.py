@@ -19,6 +19,7 @@ NOT_BUILT = {
 LEFT_ALONE = {
     *("DeepseekV4GroupedLinear", "DoryLMHead", "Llama4Router", "PhimoeTopKRouter"),
     "ErgoExperts",
+    "LongcatFlashExperts",  # in the releases where it holds the identity experts too
 }
 
 

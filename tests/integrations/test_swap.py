@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 
 from tiletune import Problem, TiletuneError
+from tiletune.inputs.reading import Choices, read_problems
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -72,6 +73,8 @@ def assert_close(found, expected, limit=1e-5):
         ("gpt2", [gemm(192, 64, layout="rr", bias=True)], "c_attn"),
         ("falcon", [gemm(96, 64)], "query_key_value dense_h_to_4h"),
         ("deepseek_v3", [gemm(48 + 24 + 16, 64)], "q_a_proj kv_a_proj_with_mqa"),
+        ("bert", [gemm(192, 64, bias=True)], "query key value"),
+        ("whisper", [gemm(192, 64, bias=True)], "q_proj k_proj v_proj"),  # k has no bias
         ("qwen2", [gemm(192, 64, bias=True)], "q_proj k_proj v_proj"),
     ],
 )
@@ -88,6 +91,20 @@ def test_weights_are_served_in_the_layout_that_they_have(monkeypatch, kind, tune
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     with warnings.catch_warnings(action="error"):
         assert table.swap(model) == []
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["llama", "qwen3_moe", "deepseek_v3", "gpt_oss", "llama4_text", "gpt2", "falcon", "moshi"],
+)
+def test_everything_that_is_tuned_for_a_model_is_run(monkeypatch, tmp_path, kind):
+    model = tiny_model(kind, torch.bfloat16)
+    (tmp_path / "config.json").write_text(model.config.to_json_string(use_diff=False))
+    tuned = read_problems([tmp_path], Choices(tokens=(TOKENS.numel(),))).problems
+    table = cpu_table(monkeypatch, tuned)
+    with warnings.catch_warnings(action="error"):
+        table.swap(model)
+    assert set(launched_by(table, model)) == set(tuned)
 
 
 def test_latent_attention_has_q_a_first_and_never_joins_a_full_q(table):
@@ -199,7 +216,7 @@ def test_experts_with_a_step_that_no_flag_announces_are_left_alone(table):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("kind", ["qwen2", "gpt_oss", "llama4_text", "gpt2"])
+@pytest.mark.parametrize("kind", ["qwen2", "whisper", "gpt_oss", "llama4_text", "gpt2"])
 def test_a_swapped_model_is_saved_copied_and_trained(table, kind, mode, tmp_path):
     model, stock = tiny_model(kind), tiny_model(kind)
     with mode():
@@ -280,6 +297,24 @@ def test_siblings_see_an_input_that_changes_in_place(table, mode):
     with mode():
         for _ in range(2):
             assert_close(module(x.clone()), stock)
+
+
+@torch.no_grad()
+def test_siblings_with_different_inputs_stop_sharing_a_product(table):
+    class Separate(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w1, self.w3 = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.w1(x) * self.w3(2 * x)
+
+    module, x = Separate(), torch.randn(3, 8)
+    stock = module(x)
+    table.swap(module)
+    for _ in range(2):
+        assert_close(module(x), stock)
+    assert [problem.n for problem in launches(table)] == [16, 8, 8, 8]
 
 
 def test_offloaded_layers_and_other_objects_are_refused(table):

@@ -22,36 +22,46 @@ class FusedGroup(ForwardWrapper):
     """Wraps the `forward` of the layers' parent. During it, the first layer computes for all.
 
     Attributes:
+        zero_biases: A stand-in, by index, for each layer that lacks the bias that others have.
         active: Whether the parent is running. A layer that is called by itself runs alone.
         pending: The input and the output of each layer that has not been called yet, by index.
-        input_is_stable: Whether the parent leaves the input unchanged between the layers' calls.
+        shares_input: Whether the layers get the same tensor, unchanged. If not, each runs alone.
             The first eager call finds out, by comparing the input with `snapshot`.
     """
 
     def __init__(self, dispatcher: Dispatcher, parent: nn.Module, layers: list[nn.Module]) -> None:
         super().__init__(parent)
         self.dispatcher, self.layers = dispatcher, layers
+        self.zero_biases: dict[int, Tensor] = {}
+        if any(layer.bias is not None for layer in layers):
+            for index, layer in enumerate(layers):
+                if layer.bias is None:
+                    with torch.inference_mode(layer.weight.is_inference()):
+                        self.zero_biases[index] = layer.weight.new_zeros(layer.weight.shape[0])
         self.active = False
         self.pending: dict[int, tuple[Tensor, Tensor]] = {}
-        self.input_is_stable: bool | None = None
+        self.shares_input: bool | None = None
         self.snapshot: tuple[Tensor, Tensor] | None = None  # an input, and a copy of it
         for parameters in filter(None, self.parameters()):
             pack(parameters)
 
     def parameters(self) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the layers' weights and their biases."""
-        biases = [layer.bias for layer in self.layers]
+        biases = [
+            self.zero_biases.get(index) if layer.bias is None else layer.bias
+            for index, layer in enumerate(self.layers)
+        ]
         return [layer.weight for layer in self.layers], [b for b in biases if b is not None]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.active = self.input_is_stable is not False
+        self.active = self.shares_input is not False
         try:
             return self.original(*args, **kwargs)
         finally:
             self.active = False
             self.pending.clear()
             if not is_traced() and self.snapshot is not None:
-                self.input_is_stable, self.snapshot = self.input_is_stable is not False, None
+                self.shares_input, self.snapshot = self.shares_input is not False, None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Packs the copy's parameters too, since each was cloned into memory of its own."""
@@ -63,18 +73,20 @@ class FusedGroup(ForwardWrapper):
     def output(self, index: int, x: Tensor) -> Tensor | None:
         """Returns one layer's slice of the fused product, or None if it has to run alone."""
         pending = self.pending.pop(index, None)
-        if pending is not None and pending[0] is x and (is_traced() or self._is_unchanged(x)):
+        if pending is not None and self._is_same_input(pending[0], x):
             return pending[1]
         weights, biases = self.parameters()
         if not self.active or len(biases) not in (0, len(weights)):
             return None
         if not suits_kernels([*weights, *biases]) or any(w.dtype != x.dtype for w in weights):
             return None
+        if any(zeros.device != x.device for zeros in self.zero_biases.values()):
+            return None  # the model has moved since the swap
         if is_traced():
             whole = torch.ops.tiletune.fused_linear(self.dispatcher.name, x, weights, biases)
         else:
             whole = _fused_linear(self.dispatcher, x, weights, biases)
-            if self.input_is_stable is None and not _is_capturing(x):
+            if self.shares_input is None and not _is_capturing(x):
                 self.snapshot = x, x.clone()
         outputs: Sequence[Tensor] = whole.split_with_sizes([w.shape[0] for w in weights], -1)
         for other, output in enumerate(outputs):
@@ -82,13 +94,12 @@ class FusedGroup(ForwardWrapper):
                 self.pending[other] = x, output
         return outputs[index]
 
-    def _is_unchanged(self, x: Tensor) -> bool:
-        snapshot = self.snapshot
-        if snapshot is None or snapshot[0] is not x:
-            return True
-        if not torch.allclose(*snapshot, rtol=0, atol=0, equal_nan=True):
-            self.input_is_stable = self.active = False
-        return self.input_is_stable is not False
+    def _is_same_input(self, first: Tensor, x: Tensor) -> bool:
+        if is_traced() or (snapshot := self.snapshot) is None or snapshot[0] is not first:
+            return first is x
+        if first is not x or not torch.allclose(*snapshot, rtol=0, atol=0, equal_nan=True):
+            self.shares_input = self.active = False
+        return self.shares_input is not False
 
 
 class FusedLinear(Linear):

@@ -86,7 +86,7 @@ class Replacement(ForwardWrapper):
         matrices = self.matrices()
         if not suits_kernels([*arguments, *matrices]):
             return False
-        return arguments[0].dtype == self.dtype and matrices[0].dtype == self.dtype
+        return bool(arguments[0].dtype == self.dtype and matrices[0].dtype == self.dtype)
 
     def multiply(self, operator: str, tensors: Sequence[Tensor | None]) -> Tensor:
         """Runs one of the table's operators."""

@@ -29,13 +29,20 @@ KINDS: tuple[type[Replacement], ...] = (
 # Layers that engines run as one GEMM and `--model` tunes as one, in the order of their rows.
 SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
+    ("q_proj.linear", "k_proj.linear", "v_proj.linear"),
+    ("query", "key", "value"),
+    ("query_proj", "key_proj", "value_proj"),
+    ("q", "k", "v"),
+    ("q_lin", "k_lin", "v_lin"),
+    ("Wq", "Wk", "Wv"),
+    ("project_q", "project_k", "project_v"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
 )
 
 # Here q has another input than k and v, so a fused product would be computed twice.
-_CROSS_ATTENTION = re.compile(r"(cross_?att|encoder_attn)[^.]*$")
+_CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn")
 
 _NOT_PLAIN = "its weights are quantised, sharded, sparse or of another special tensor type"
 
@@ -55,7 +62,7 @@ def swap(
     for name, module in model.named_modules():  # parents come first
         if join and not _CROSS_ATTENTION.search(name):
             for names in SIBLINGS:
-                planner.consider_group(module, [getattr(module, each, None) for each in names])
+                planner.consider_group(module, [_child(module, each) for each in names])
         planner.consider(module)
 
     for module, replacement in planner.replacements.items():
@@ -121,9 +128,7 @@ class _Planner:
             return
         if any(self.takes(layer) or self._is_swapped(layer) for layer in layers):
             return
-        kinds = {
-            (e.weight.shape[1], e.bias is None, e.weight.dtype, e.weight.device) for e in layers
-        }
+        kinds = {(e.weight.shape[1], e.weight.dtype, e.weight.device) for e in layers}
         tied = len({id(layer.weight) for layer in layers}) < len(layers)
         if len(kinds) > 1 or tied or not self._served(_fused_problems(layers)):
             return
@@ -184,6 +189,12 @@ class _Planner:
         return self._differences[kind]
 
 
+def _child(module: nn.Module, path: str) -> nn.Module | None:
+    name, _, rest = path.partition(".")
+    child = module._modules.get(name)
+    return _child(child, rest) if rest and child is not None else child
+
+
 def _is_plain(parameter: torch.Tensor) -> bool:
     return is_plain_type(type(parameter)) and parameter.layout is torch.strided
 
@@ -191,7 +202,7 @@ def _is_plain(parameter: torch.Tensor) -> bool:
 def _fused_problems(layers: list[nn.Module]) -> list[Problem]:
     first, n = layers[0], sum(layer.weight.shape[0] for layer in layers)
     weight = torch.empty(n, first.weight.shape[1], dtype=first.weight.dtype, device="meta")
-    return linear_problems(weight, first.bias is not None)
+    return linear_problems(weight, any(layer.bias is not None for layer in layers))
 
 
 def _key(problem: Problem) -> Hashable:
