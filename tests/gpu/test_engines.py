@@ -263,6 +263,7 @@ def test_the_operators_compile_whole(native, mode):
     assert {outcome for outcome, count in native.stats().items() if count} == {"tiletune"}
 
 
+@pytest.mark.filterwarnings("ignore:table.swap took")
 def test_a_swapped_model_gives_the_stock_logits(native):
     transformers = pytest.importorskip("transformers")
     config = transformers.Qwen3MoeConfig(
