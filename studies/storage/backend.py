@@ -50,10 +50,10 @@ class StudyBackend(ABC):
                 self._ids[study] = self._storage.create_new_study([StudyDirection.MINIMIZE], name)
             self._storage.set_study_user_attr(self._ids[study], key, value)
 
-    def add_trial(self, study: str, trial: FrozenTrial) -> None:
-        """Add a finished trial, as `optuna.Study.add_trial` does."""
+    def add_trial(self, study: str, trial: FrozenTrial) -> int:
+        """Add a finished trial, as `optuna.Study.add_trial` does, and return Optuna's id for it."""
         with self._writing():
-            self._storage.create_new_trial(self._ids[study], template_trial=trial)
+            return self._storage.create_new_trial(self._ids[study], template_trial=trial)
 
     def _stored_name(self, study: str) -> str:
         return study

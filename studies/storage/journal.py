@@ -50,6 +50,11 @@ class Journal(StudyBackend):
             raise self._damaged(None)  # Optuna passes over a trial whose study it does not have
         return studies
 
+    def add_trial(self, study: str, trial: FrozenTrial) -> int:
+        identity = super().add_trial(study, trial)
+        self._share_distributions(self._storage.get_trial(identity))
+        return identity
+
     def close(self) -> None:
         with self._writing():
             self._file.close()
