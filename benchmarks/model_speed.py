@@ -1,6 +1,9 @@
-"""Tuning whole models from an empty cache: the time, and how good and how steady the winners are.
+"""Tunes whole models from an empty cache, and reports the time and the quality of the winners.
 
-python benchmarks/model_speed.py [MODEL...] [--only-time] [--out DIR]
+python benchmarks/model_speed.py [MODEL...] [--quick | --only-time] [--out DIR]
+
+After the timed default run, its winners are timed in turns with those of a run with 800
+trials, and with those of another seed. With --quick, only with those of a run of 80 trials.
 """
 
 import argparse
@@ -43,7 +46,7 @@ def winners(problems: list[Problem], strategy: Strategy, out: Path) -> dict[Prob
     print(
         f"{out.name}: {len(problems)} problems, {progress.trials_done} trials and "
         f"{progress.builds().built} builds in {progress.elapsed_s:.0f} s, of which the sampler "
-        f"took {progress.sampler_s / progress.elapsed_s:.1%}",
+        f"took {progress.sampler_s:.1f} s and the trials {progress.trials_cost_s:.1f} s",
         flush=True,
     )
     return dict(zip(problems, map(config_from_key, keys), strict=True))
@@ -54,10 +57,13 @@ def is_steady(ratio: float) -> bool:
 
 
 def ratios(ours: dict[Problem, Config], theirs: dict[Problem, Config]) -> list[float]:
-    """Our time over theirs, in turns. Pairs that are far apart are printed."""
+    """Return our time over theirs for each problem, timed in turns. Print those far apart."""
     found = []
     kernels = open_kernels([each[problem] for problem in theirs for each in (ours, theirs)])
     for index, problem in enumerate(theirs):
+        if ours[problem] == theirs[problem]:
+            found.append(1.0)
+            continue
         with bench_for(problem) as bench:
             first, second = bench.compare(kernels[2 * index : 2 * index + 2]).finalists
         found.append(first.score_us / second.score_us)
@@ -66,25 +72,43 @@ def ratios(ours: dict[Problem, Config], theirs: dict[Problem, Config]) -> list[f
     return found
 
 
+def compare_with_fixed_trials(first: dict[Problem, Config], out: Path) -> None:
+    slower = ratios(first, winners(list(first), Strategy(DEFAULT_TRIALS), out))
+    print(
+        f"- {statistics.geometric_mean(slower) - 1:+.2%} against {DEFAULT_TRIALS} trials each; "
+        f"{sum(ratio > 1.01 for ratio in slower)} of {len(slower)} are over 1% slower, the worst "
+        f"{max(slower) - 1:+.1%}, and {sum(ratio < 0.99 for ratio in slower)} are over 1% faster"
+    )
+
+
+def compare_with_long_run_and_seed(model: str, first: dict[Problem, Config], out: Path) -> None:
+    checked, longer = layers(model, CHECKED_TOKENS), Strategy(10 * DEFAULT_TRIALS, seed=2)
+    slower = ratios(first, winners(checked, longer, out / f"{model}-long"))
+    print(f"- {statistics.geometric_mean(slower) - 1:+.2%} against {longer.trials} trials each")
+    other = winners(list(first), Strategy(seed=1), out / f"{model}-seed1")
+    steady = sum(map(is_steady, ratios(first, other)))
+    print(f"- another seed is within {STEADY:.0%} on {steady} of {len(first)} problems")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["llama-3-8b", "qwen3-30b-a3b"])
-    parser.add_argument("--only-time", action="store_true")
-    parser.add_argument("--out", type=Path, default=Path("tune-out/benchmark-models"))
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--quick", action="store_true", help="compare with 80 trials alone")
+    modes.add_argument("--only-time", action="store_true", help="compare with nothing")
+    parser.add_argument("--out", type=Path, help="keep the runs in this new folder")
     options = parser.parse_args()
     for model in options.models:
-        with tempfile.TemporaryDirectory() as cache:
-            os.environ[CACHE_VARIABLE] = cache
-            problems = layers(model, TOKENS)
-            first = winners(problems, Strategy(), options.out / model)
-            if options.only_time:
-                continue
-            checked, longer = layers(model, CHECKED_TOKENS), Strategy(10 * DEFAULT_TRIALS, seed=2)
-            slower = ratios(first, winners(checked, longer, options.out / f"{model}-long"))
-            print(f"- {statistics.geometric_mean(slower) - 1:+.2%} against ten times the trials")
-            other = winners(problems, Strategy(seed=1), options.out / f"{model}-seed1")
-            steady = sum(map(is_steady, ratios(first, other)))
-            print(f"- another seed is within {STEADY:.0%} on {steady} of {len(problems)} problems")
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ[CACHE_VARIABLE] = str(Path(scratch, "cache"))
+            out = options.out or Path(scratch)
+            if (out / model).exists():
+                parser.error(f"{out / model} would be resumed, not timed; give another --out")
+            first = winners(layers(model, TOKENS), Strategy(), out / model)
+            if options.quick:
+                compare_with_fixed_trials(first, out / f"{model}-{DEFAULT_TRIALS}")
+            elif not options.only_time:
+                compare_with_long_run_and_seed(model, first, out)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from tiletune.studies.storage.archive import SUFFIX, load_histories, write_recor
 
 RECORDINGS = Path(__file__).parent / "recordings"
 ROWS = 1000
+ARCHES = {"wgmma": "sm90", "cutlass2x": "sm80"}
 
 gemm, experts, trmm = Problem.gemm, Problem.experts, Problem.trmm
 STUDIES = {
@@ -44,7 +45,7 @@ STUDIES = {
 
 def record(name: str, out: Path) -> None:
     family = name.partition("-")[0]
-    options = {"arch": "sm90" if family == "wgmma" else "sm80", "family": family}
+    options = {"arch": ARCHES[family], "family": family}
     with tempfile.TemporaryDirectory() as scratch:
         live = tiletune.tune(STUDIES[name], out=Path(scratch, "live"), require_gpu=True, **options)
         sample = tiletune.tune(

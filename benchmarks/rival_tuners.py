@@ -1,4 +1,4 @@
-"""Other tuners on our recordings. They need `pip install kernel-tuner nvidia-matmul-heuristics`."""
+"""Runs other tuners on our recordings: `pip install kernel-tuner nvidia-matmul-heuristics`."""
 
 import random
 import warnings
@@ -20,7 +20,7 @@ Scores = dict[Config, float | None]
 
 
 def kernel_tuner(scores: Scores, strategy: str, trials: int, seed: int) -> list[Config]:
-    """The distinct rows that a strategy tries in simulation mode, in order.
+    """Return the distinct rows that a strategy tries in simulation mode, in order.
 
     Its space is the recorded rows, so a point outside them costs it no trial.
     """
@@ -76,10 +76,10 @@ def kernel_tuner(scores: Scores, strategy: str, trials: int, seed: int) -> list[
 
 
 def nvidia_heuristic(problem: Problem, scores: Scores, count: int) -> list[list[Config]]:
-    """For each of its answers for an H100, the recorded rows with that tile, cluster and split."""
+    """Return, for each answer for an H100, the recorded rows with its tile, cluster and split."""
     import nvMatmulHeuristics as nv
 
-    hopper = next(iter(scores)).family == "wgmma"
+    hopper = "cluster_m" in next(iter(scores)).names("axis")
     target = nv.NvMatmulHeuristicsTarget["CUTLASS3" if hopper else "CUTLASS"]
     flags = nv.NvMatmulHeuristicsFlags.PERF_MODEL_BASED_AUTO_TUNING
     library = nv.NvMatmulHeuristicsInterface(target, precision="TST", flags=flags)  # bf16, f32 sums

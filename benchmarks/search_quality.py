@@ -1,17 +1,20 @@
-"""How few trials find the best recorded kernel, for our sampler and others. It needs no GPU.
+"""Measures how few trials find the best recorded kernel, for our sampler and others, with no GPU.
 
-python benchmarks/search_quality.py [RECORDING...] [--seeds N] [--rivals]
+python benchmarks/search_quality.py [RECORDING...] [--seeds N] [--rivals | --stopping]
 
-Each problem is searched alone, with nothing learned from the others.
+Each problem is searched alone, with nothing learned from the others. With --stopping, each
+recording is searched as one run, with the default early stop and with 80 trials a problem.
 """
 
 import argparse
 import math
+import statistics
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import rival_tuners
@@ -23,7 +26,7 @@ from tiletune.space.families import config_from_key
 from tiletune.studies.records import History
 from tiletune.studies.replay.rebuild import search_recorded
 from tiletune.studies.search.progress import Progress
-from tiletune.studies.search.strategy import Strategy
+from tiletune.studies.search.strategy import DEFAULT_TRIALS, Strategy
 from tiletune.studies.storage.archive import SUFFIX, load_histories
 
 GOAL = 0.98
@@ -51,7 +54,7 @@ def simulated(strategy: str, history: History, trials: int, seed: int) -> list[C
 
 
 def curve(tuner: Tuner, histories: list[History], trials: int, seeds: int) -> np.ndarray:
-    """After each trial, the mean share of the best. A tuner that stops early keeps what it has."""
+    """Return the mean share of the best speed after each trial, also after a tuner has stopped."""
     shares = np.zeros((len(histories), seeds, trials))
     for row, history in zip(shares, histories, strict=True):
         scores, best_us = scores_of(history), history.ranked[0].result.score_us
@@ -66,7 +69,7 @@ def needed(shares: np.ndarray) -> str:
 
 
 def compare_heuristic(histories: list[History]) -> None:
-    """It is given the best recorded launch and stages of each answer, at no cost in trials."""
+    """Print how good NVIDIA's answers are, each with its best recorded launch and stages."""
     print("\n| Dense problem | Family | Of NVIDIA's 16 answers, recorded | Their best |")
     print("|---|---|---|---|")
     for history in histories:
@@ -77,14 +80,51 @@ def compare_heuristic(histories: list[History]) -> None:
         print(f"| {history.problem} | {best.kernel.family} | {sum(map(bool, answers))} | {share} |")
 
 
+class Effort(NamedTuple):
+    """What a run spent, and each problem's best score over the best recorded one."""
+
+    trials: int
+    kernels: int
+    slowdowns: list[float]
+
+
+def effort(histories: list[History], trials: int | None, seed: int = 0) -> Effort:
+    with tempfile.TemporaryDirectory() as out:
+        runs = search_recorded(histories, Strategy(trials, seed=seed), Path(out), Progress())
+    tried = [trial.kernel.kernel for run in runs for trial in run.searched.screened]
+    return Effort(len(tried), len(set(tried)), [1 / run.shares[-1] for run in runs])
+
+
+def compare_stopping(paths: Iterable[Path], seeds: int) -> None:
+    print("| Recording | Problems | Budget | Trials a problem | Kernels | Mean loss | Worst |")
+    print("|---|---|---|---|---|---|---|")
+    for path in paths:
+        histories = load_histories(path)
+        for trials in (DEFAULT_TRIALS, None):
+            runs = [effort(histories, trials, seed) for seed in range(seeds)]
+            slowdowns = [slowdown for run in runs for slowdown in run.slowdowns]
+            print(
+                f"| {path.name.removesuffix(SUFFIX)} | {len(histories)} | {trials or 'default'} "
+                f"| {sum(run.trials for run in runs) / len(slowdowns):.0f} "
+                f"| {statistics.mean(run.kernels for run in runs):.0f} "
+                f"| {statistics.geometric_mean(slowdowns) - 1:.2%} | {max(slowdowns) - 1:.1%} |",
+                flush=True,
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recordings", nargs="*", type=Path, metavar="RECORDING")
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--rivals", action="store_true", help="also the other tuners")
+    parser.add_argument("--stopping", action="store_true", help="judge the early stop instead")
     options = parser.parse_args()
+    paths = options.recordings or sorted(RECORDINGS.glob(f"*{SUFFIX}"))
+    if options.stopping:
+        compare_stopping(paths, options.seeds)
+        return
     kinds = defaultdict(list)
-    for path in options.recordings or sorted(RECORDINGS.glob(f"*{SUFFIX}")):
+    for path in paths:
         for history in load_histories(path):
             kinds[history.problem.kind].append(history)
 

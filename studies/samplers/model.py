@@ -21,7 +21,6 @@ from tiletune.studies.samplers.transfer import Observations, TransferPool
 CHEAP_ROUNDS, COSTLY_ROUNDS, LONG_COSTLY_ROUNDS = (0.2, 0.4, 0.6, 0.8), (0.6,), (0.3, 0.6)
 LONG_TRIALS = 400
 LATER_SHARE = 0.1  # of the trials, in each later round, whose rows need no build
-FEWEST_TIMED = 8  # working trials, before the expected gain is trusted to end a search
 POOL = 600  # the best-ranked kernels, among which the surrogate chooses
 BORROWED = 5  # of each similar problem's fastest rows, whatever the model thinks of them
 RELAUNCHED = 4  # the fastest kernels, whose other launches may be chosen
@@ -31,8 +30,8 @@ BUILD_PRICE = 0.003  # a kernel must promise this much more for each second of i
 class ModelSampler(RowSampler):
     """Chooses among all rows in its early rounds, and among built kernels in the later ones.
 
-    With `stops_early`, it proposes nothing once a whole round is expected to gain less than the
-    noise of a timing.
+    Once `may_stop_after` trials have worked, it proposes nothing if a whole round is expected to
+    gain less than the noise of a timing.
     """
 
     def __init__(
@@ -43,10 +42,10 @@ class ModelSampler(RowSampler):
         trials: int,
         seed: int,
         first: Iterable[Config] = (),
-        stops_early: bool = False,
+        may_stop_after: float = math.inf,
     ) -> None:
         super().__init__(spaces, first)
-        self._trials, self._seed, self._stops_early = trials, seed, stops_early
+        self._trials, self._seed, self._may_stop_after = trials, seed, may_stop_after
         self._families = {
             name: _FamilySearch(space, hardware, transfer, trials)
             for name, space in self.spaces.items()
@@ -66,7 +65,7 @@ class ModelSampler(RowSampler):
         timed = sum(score_us is not None for score_us in self.scores_us.values())
         # Rounds are taken or left whole. Dropping only their least promising rows lost more on
         # the recordings than it saved, since those are where the cost model is most often wrong.
-        if self._stops_early and timed >= FEWEST_TIMED and sum(g for g, _ in choices) < NOISE:
+        if timed >= self._may_stop_after and sum(gain for gain, _ in choices) < NOISE:
             return []
         return [config for _, config in choices]
 

@@ -5,7 +5,7 @@ suits 600. Only a family whose kernels build quickly has so many tiles, or can a
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
@@ -24,12 +24,12 @@ from tiletune.space.target import Hardware
 from tiletune.studies.records import Final, GapTrial, History, KernelRecord, TrialRecord
 from tiletune.studies.samplers.plain import ListSampler
 from tiletune.studies.search.plan import Search
-from tiletune.studies.search.sizes import bucket_ends, purpose, resized
+from tiletune.studies.search.sizes import bucket_ends, kernel_signature, resized
 from tiletune.studies.storage.study import Study
 
 GAP = 1.04  # by the cost model, the best kernel that was timed over the best of the space
 NEW_KERNELS = 2  # for one gap
-MOST_GAPS = 6  # of one product; each takes about a tenth of a second
+MOST_GAPS = 12  # of one product; each takes about a tenth of a second
 BUCKETS_PER_OCTAVE = 16
 
 Floats = NDArray[np.float64]
@@ -56,22 +56,23 @@ def gap_searches(
             that its last one searched.
         histories: All that may lend these a kernel.
     """
-    timed: dict[Hashable, set[str]] = defaultdict(set)
+    timed: dict[str, set[str]] = defaultdict(set)
     failed: set[str] = set()
     for history in histories:
         trials = history.trials
-        timed[purpose(history.problem)] |= {t.kernel.kernel for t in trials if t.result.ok}
+        timed[kernel_signature(history.problem)] |= {t.kernel.kernel for t in trials if t.result.ok}
         failed |= {t.kernel.kernel for t in trials if not t.result.ok}
 
     for studies, space in products:
         tuned = [study.history.problem for study in studies]
-        at_hand = timed[purpose(tuned[-1])]
+        at_hand = timed[kernel_signature(tuned[-1])]
         usable = tuple(kernel for kernel in space.kernels if kernel.kernel_name not in failed)
         for problem, configs in _choose_trials(
             replace(space, kernels=usable), tuned, at_hand, hardware
         ):
             at_hand |= {config.kernel_name for config in configs}
-            yield _search(_GapLog(studies[-1], problem), _at(space, problem), configs)
+            above = next(study for study in studies if study.history.problem.m > problem.m)
+            yield _search(_GapLog(above, problem), _at(space, problem), configs)
 
 
 def _choose_trials(

@@ -1,10 +1,12 @@
 """Says which kernels may serve other sizes than they were timed on, and divides m into buckets."""
 
-from collections.abc import Hashable, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tiletune.serving.library import flags
 from tiletune.space.problem import MAX_EXTENT, Problem
+
+_COUNT = re.compile(r"(?<=_)\d+(?=experts|sizes)|(?<=_batch)\d+")
 
 
 def resized(problem: Problem, m: int) -> Problem:
@@ -12,10 +14,9 @@ def resized(problem: Problem, m: int) -> Problem:
     return replace(problem, m=m, k=m if problem.side == "left" else problem.k)
 
 
-def purpose(problem: Problem) -> Hashable:
-    """Return a key that is equal for problems that differ only in their sizes."""
-    one = problem.row_major
-    return one.kind, one.dtype, one.layout, flags(one), one.has_experts, one.batch > 1
+def kernel_signature(problem: Problem) -> str:
+    """Return what decides whether problems can share a kernel: the signature without its counts."""
+    return _COUNT.sub("", problem.row_major.signature)
 
 
 def bucket_ends(tuned: Sequence[Problem], per_octave: int) -> list[int]:

@@ -1,5 +1,6 @@
 """Turns a run's options, such as its budget and sampler, into a search for each problem."""
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +17,16 @@ from tiletune.studies.samplers.base import RowSampler
 from tiletune.studies.samplers.model import ModelSampler
 from tiletune.studies.samplers.plain import ListSampler, TpeSampler, every_row, shuffled_rows
 from tiletune.studies.samplers.transfer import TransferPool
+from tiletune.studies.search.finalists import is_compute_heavy
 from tiletune.studies.search.plan import Search, TrialLog
 from tiletune.studies.storage.archive import load_histories
 
 DEFAULT_TRIALS = 80  # the most, without --trials
 SAMPLERS = ("model", "tpe", "random", "grid")
+
+# The working trials that come before an early stop. Compute-heavy problems get a second round: on
+# the recordings, nearly all the searches that stopped too soon were of those, after their first.
+FEWEST_TRIALS, FEWEST_IF_HEAVY = 8, 24
 
 # No kernel was seen to beat this share of an H100's nominal rates, after so long a start.
 BEST_SHARE, LAUNCH_US = 0.96, 2.2
@@ -102,8 +108,9 @@ class Strategy:
         first: Sequence[Config],
     ) -> RowSampler:
         if self.sampler == "model":
-            stops_early = self.trials is None
-            return ModelSampler(spaces, hardware, transfer, trials, self.seed, first, stops_early)
+            fewest = FEWEST_IF_HEAVY if is_compute_heavy(spaces[0].problem) else FEWEST_TRIALS
+            stop = fewest if self.trials is None else math.inf
+            return ModelSampler(spaces, hardware, transfer, trials, self.seed, first, stop)
         if self.sampler == "tpe":
             return TpeSampler(spaces, self.seed, first)
         rows = every_row(spaces) if self.sampler == "grid" else shuffled_rows(spaces, self.seed)

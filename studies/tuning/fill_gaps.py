@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from tiletune.runner.evaluator import Evaluator
-from tiletune.serving.table import lookup_key
 from tiletune.space.enumeration import Space, enumerate_space
 from tiletune.space.families import FAMILIES
 from tiletune.space.problem import Problem
@@ -45,7 +44,7 @@ def fill_gaps(
             evaluators[0].prepare(configs)  # they build while the next gap is sought
             searches.append(search)
     if searches:
-        progress.note(f"Trying further kernels at {len(searches)} sizes between the tuned ones.")
+        progress.note("Trying further kernels for the sizes between the tuned ones.")
         run_searches(searches, evaluators, progress)
 
 
@@ -55,7 +54,7 @@ def _products(
     """Yield the studies of each product that has several sizes, with the space to choose from."""
     products: dict[Hashable, list[Study]] = defaultdict(list)
     for study in sorted(studies, key=lambda study: study.history.problem.m):
-        products[lookup_key(study.history.problem)].append(study)
+        products[study.history.problem.series].append(study)
     for product in products.values():
         problems = [study.history.problem for study in product]
         if problems[0].m == problems[-1].m or not any(problem in spaces for problem in problems):

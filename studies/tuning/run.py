@@ -194,7 +194,7 @@ class Run:
         build_for_target(
             [*studies.values(), *others], target, builder, other_builder, progress.note
         )
-        worked_on = {study.history.problem: [] for study in others} | spaces
+        worked_on = {study.history.problem: () for study in others} | spaces
         fill_gaps(store, worked_on, target, hardware, evaluators, progress)
 
         histories = [study.history for study in studies.values()]

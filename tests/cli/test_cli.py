@@ -109,6 +109,7 @@ def test_the_python_interface_without_a_gpu(tmp_path):
         ("export . --format xml", {}, "use one of bundle, header, nanoflow, parquet, csv"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_gets_a_short_message(tune, tmp_path, words, variables, complaint):
     done = tune(*words.split(), **variables)
     assert done.returncode == 2
@@ -127,6 +128,7 @@ def test_shapes_become_problems():
     assert right == [Problem.trmm(16, 32, side="right")] * 2
 
 
+@pytest.mark.slow
 def test_space_accounts_for_every_row(tune):
     words = ("space", "--problem", "grouped", "--arch", "sm80", "--family", "cutlass2x")
     counted = json.loads(tune(*words, "--json").stdout)
@@ -136,6 +138,7 @@ def test_space_accounts_for_every_row(tune):
     assert "bytes of shared memory; sm80 has 166,912" in shown
 
 
+@pytest.mark.slow
 def test_emit_prints_the_tag_as_written_and_refuses_what_is_illegal(tune):
     assert "cutlass::arch::Sm90" in tune("emit", "arch=sm90", "tile=64x128x32").stdout
     done = tune("emit", "tile=256x128x64", "warp=64x64x64", "stages=5")
@@ -143,6 +146,7 @@ def test_emit_prints_the_tag_as_written_and_refuses_what_is_illegal(tune):
     assert "fits_shared_memory: needs 245,760 bytes" in done.stderr
 
 
+@pytest.mark.slow
 def test_show_export_and_replay_agree(tune, tmp_path):
     run_synthetic(tmp_path / "out", [Problem.gemm(m, 512, 256, name="[b]x") for m in (16, 64)], 5)
     rows = [json.loads(line) for line in tune("show", "out", "--json").stdout.splitlines()]
@@ -161,6 +165,7 @@ def test_show_export_and_replay_agree(tune, tmp_path):
     assert "recorded times" in replayed.stderr
 
 
+@pytest.mark.slow
 def test_doctor_gives_the_remedy(tune):
     assert tune("doctor").returncode == 0
     done = tune("doctor", "--json", CXX="no-such-c++")

@@ -167,10 +167,14 @@ def test_the_example_builds_and_says_what_is_wrong(bundle, tmp_path):
     assert (done.returncode, "dispatch.txt is missing" in done.stderr) == (1, True)
 
 
-def test_a_smaller_bundle_replaces_the_last(tune, run, bundle):
+def test_a_smaller_bundle_replaces_the_last_and_keeps_the_users_files(tune, run, bundle):
+    mine = [bundle / "example", bundle / "lib/mine.so"]
+    for path in mine:
+        path.write_text("built here")
     done = tune("export", run, "--format", "bundle", "--max-kernels", "3", "--out", bundle)
     assert re.search(r"The loss is [\d.]+% on average.*\n.*3 kernels for 4 problems", done.stderr)
     assert len(list(bundle.glob("kernels/*/*.cubin"))) == 3
+    assert [path.read_text() for path in mine] == ["built here"] * 2
     table, library = tiletune.load(bundle), Library(bundle)
     assert len({table.lookup(p)["kernel"] for p in DENSE} | {library.plan(DENSE[0]).kernel}) == 1
     assert len(tiletune.load(bundle / "best.parquet")) == 4

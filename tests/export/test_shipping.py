@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import subprocess
 from pathlib import Path
 
@@ -79,6 +80,7 @@ def test_a_kernel_that_failed_anywhere_serves_only_where_it_won(layers, tmp_path
     assert served <= {*range(9, 17), 128}
 
 
+@pytest.mark.slow
 def test_a_budget_keeps_the_kernels_that_lose_least(layers):
     def loss(tuned):
         return sum(math.log(winner.slowdown) for winner in tuned.winners)
@@ -128,6 +130,7 @@ def test_text_from_a_table_is_checked_before_it_becomes_code(tmp_path, column, c
         read_tuned(file)
 
 
+@pytest.mark.slow
 def test_nanoflow_gets_tags_for_what_its_wrapper_can_express(tune, tmp_path):
     half = [Problem.gemm(384, 6144, 4096, dtype="f16", layout=each) for each in ("rr", "crc")]
     one = {"tile_m": (128,), "tile_n": (128,), "warp_m": (64,), "warp_n": (64,), "stages": (5,)}
@@ -191,8 +194,20 @@ def test_the_header_compiles_in_two_files_of_one_program(tune, tmp_path):
         (("--format", "bundle"), "cannot be had as it was timed"),
     ],
 )
+@pytest.mark.slow
 def test_an_export_that_cannot_be_right_is_refused(tune, tmp_path, words, complaint):
     before = set(made_up_run(tmp_path, LAYERS[:1], "sm80", PLAIN).iterdir())
     done = tune("export", ".", *words)
     assert (done.returncode, set(tmp_path.iterdir())) == (2, before)
     assert complaint in done.stderr
+
+
+@pytest.mark.parametrize(("arch", "family"), [("sm80", ""), ("sm90", "--family cutlass2x ")])
+def test_an_outdated_run_names_the_command_that_renews_it(tmp_path, arch, family):
+    file = made_up_run(tmp_path, LAYERS[:1], arch, PLAIN) / "best.parquet"
+    best = pq.read_table(file)
+    rows = [row | {"outdated": True} for row in best.to_pylist()]
+    pq.write_table(pa.Table.from_pylist(rows, best.schema), file)
+    command = f"`tune run --shapes {file} --arch {arch} {family}--out {tmp_path}`"
+    with pytest.raises(TiletuneError, match=f"before an upgrade.*{re.escape(command)}"):
+        read_tuned(file)

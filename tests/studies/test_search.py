@@ -68,6 +68,7 @@ def favoured_share(evaluated):
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.slow
 def test_no_trial_is_illegal_or_a_repeat_even_after_a_resume(tmp_path, sampler):
     evaluator = run_synthetic(tmp_path, [GEMM, EXPERTS], trials=18, sampler=sampler)
     run_synthetic(tmp_path, [GEMM, EXPERTS], 30, evaluator, sampler=sampler)
@@ -89,6 +90,7 @@ def test_a_small_space_is_exhausted(tmp_path, sampler):
     assert len(set(evaluator.evaluated)) == launches.sum()
 
 
+@pytest.mark.slow
 def test_grid_has_no_limit_of_its_own(tmp_path):
     narrowed = TINY | {"stages": (2, 3, 4, 5, 6, 8)}
     rows = set(every_row(legal_spaces(GEMM, TARGET, narrowed=narrowed)))
@@ -106,6 +108,7 @@ def test_random_rows_are_uniform_and_follow_the_seed():
     assert all(70 < firsts[row] < 130 for row in rows)
 
 
+@pytest.mark.slow
 def test_later_rounds_follow_what_was_measured(tmp_path):
     evaluator = run_synthetic(tmp_path, [GEMM], 60, Surprising(), **HOPPER)
     assert favoured_share(evaluator.evaluated[:12]) < 0.6 < favoured_share(evaluator.evaluated[12:])
@@ -113,6 +116,7 @@ def test_later_rounds_follow_what_was_measured(tmp_path):
     assert len({config.kernel_name for _, config in evaluator.evaluated}) < 60, "some relaunches"
 
 
+@pytest.mark.slow
 def test_an_earlier_study_steers_the_first_round_and_lends_no_time(tmp_path):
     run_synthetic(tmp_path / "earlier", [GEMM], 40, Surprising(), **HOPPER)
     similar, warm_start = Problem.gemm(40, 4096, 4096), (tmp_path / "earlier",)
@@ -186,6 +190,7 @@ def test_evicting_what_is_read_once_is_new_only_among_mixed_experts(rows, same_a
     assert effects.index(effects[2]) == (2 if same_as is None else same_as)
 
 
+@pytest.mark.slow
 def test_builds_are_weighed_and_kept_within_the_time():
     spaces = legal_spaces(GEMM, TARGETS["sm90"], ("wgmma", "cutlass2x"))
     sampler = ModelSampler(spaces, H100, TransferPool(), 80, seed=0)
@@ -208,6 +213,7 @@ def test_builds_are_weighed_and_kept_within_the_time():
     ],
     ids=["gemm", "grouped", "trmm"],
 )
+@pytest.mark.slow
 def test_a_default_run_asks_nvcc_for_everything_at_once(tmp_path, problems):
     class Counting(Exact):
         rounds = 0

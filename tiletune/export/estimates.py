@@ -33,7 +33,7 @@ class Estimator:
         self._launched: dict[Hashable, set[tuple[str, Value]]] = defaultdict(set)
         by_problem: dict[Problem, list[Timing]] = defaultdict(list)
         for timing in tuned.timings:
-            self._launched[timing.purpose] |= timing.config.values("launch").items()
+            self._launched[timing.signature] |= timing.config.values("launch").items()
             by_problem[timing.problem].append(timing)
         self._errors: dict[Timing, float] = {}
         for problem, timings in by_problem.items():
@@ -67,7 +67,7 @@ class Estimator:
             family.guess_launch(config, each.row_major, self._tuned.hardware)
             for each in (timing.problem, problem)
         )
-        changes = (here.items() - there.items()) & self._launched[timing.purpose]
+        changes = (here.items() - there.items()) & self._launched[timing.signature]
         launches = (config.changed(dict(changes)), config) if changes else (config,)
         return next((each for each in launches if self._tuned.allows(each, problem)), None)
 

@@ -10,7 +10,7 @@ from tiletune.export.routes import Route, RoutedProblem, plan_products
 from tiletune.export.winners import Tuned
 from tiletune.space.config import Config
 from tiletune.space.families import find_family
-from tiletune.space.problem import MAX_EXTENT, Problem
+from tiletune.space.problem import MAX_EXTENT
 
 FAMILY_TEMPLATE = "header.j2"  # beside the template of a family whose kernels are C++ types
 
@@ -33,7 +33,7 @@ def cutlass_header(tuned: Tuned) -> tuple[bytes, list[str]]:
     kept = tuned.keeping(winner for winner in tuned.winners if templates[winner.config.family])
     for product in plan_products(kept):
         branches = list(_branches(product))
-        functions[_function(product.problem.row_major)].append((_shape(product), branches))
+        functions[product.problem.row_major.signature].append((_shape(product), branches))
         used |= dict.fromkeys(config for _, config in branches)
 
     launches: Counter[str] = Counter()
@@ -56,22 +56,6 @@ def cutlass_header(tuned: Tuned) -> tuple[bytes, list[str]]:
 def _template(family: str) -> str | None:
     name = Path(find_family(family).template).with_name(FAMILY_TEMPLATE)
     return str(name) if not name.is_absolute() and (TEMPLATES / name).is_file() else None
-
-
-def _function(problem: Problem) -> str:
-    """Return the name of the function that picks a kernel for such problems by their sizes."""
-    notes = {
-        f"{problem.groups}experts": problem.has_experts,
-        f"{problem.groups}sizes": problem.sizes,
-        f"batch{problem.batch}": problem.batch > 1,
-        "bias": problem.bias,
-        "beta": problem.beta,
-        f"{problem.side}_{problem.fill}_{problem.diag}": problem.side,
-        "conj": problem.conj,
-        f"{problem.scales}_scales": problem.scales,
-        "fast_accum": problem.fast_accum,
-    }
-    return "_".join([problem.kind, problem.dtype, problem.layout, *filter(notes.get, notes)])
 
 
 def _shape(product: RoutedProblem) -> str:

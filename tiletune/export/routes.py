@@ -7,7 +7,6 @@ from itertools import pairwise
 
 from tiletune.export.estimates import Estimate, Estimator
 from tiletune.export.winners import Timing, Tuned
-from tiletune.serving.table import lookup_key
 from tiletune.space.config import Config
 from tiletune.space.problem import MAX_EXTENT, Problem
 from tiletune.studies.search.sizes import bucket_ends, resized
@@ -100,11 +99,11 @@ def _between(
     def shortlist(m: int) -> list[str]:
         return [config.kernel_name for config in ranking(m, kernels)[:SHORTLIST]]
 
-    key = lookup_key(winners[0].problem)
+    key = winners[0].problem.series
     own = [  # the fastest at any size of this product
         name
         for name, timings in kernels.items()
-        if any(t.slowdown == 1 and lookup_key(t.problem) == key for t in timings)
+        if any(t.slowdown == 1 and t.problem.series == key for t in timings)
     ]
     routes: list[Route] = []
     ranked: list[Config] = []

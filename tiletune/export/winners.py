@@ -20,14 +20,13 @@ from tiletune.formats.run_folder import (
     read_table,
     read_winners,
 )
-from tiletune.serving.table import lookup_key
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key, find_family, legal_spaces
 from tiletune.space.problem import Problem
 from tiletune.space.rules import broken_rules
 from tiletune.space.target import TARGETS, Hardware, Target, find_target, nearest_target
 from tiletune.studies.records import GapTrial
-from tiletune.studies.search.sizes import purpose, resized
+from tiletune.studies.search.sizes import kernel_signature, resized
 from tiletune.studies.storage.store import read_histories
 
 
@@ -45,9 +44,10 @@ class Timing:
         return self.config.kernel_name
 
     @cached_property
-    def purpose(self) -> Hashable:
+    def signature(self) -> Hashable:
         """A key that is equal for the kernels of one family that compute the same thing."""
-        return self.config.family, tuple(self.config.values("given").items()), purpose(self.problem)
+        given = tuple(self.config.values("given").items())
+        return self.config.family, given, kernel_signature(self.problem)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Tuned:
 
     def alike(self, winner: Timing) -> Mapping[str, list[Timing]]:
         """Return the timings, by kernel, of all kernels that compute what this winner's does."""
-        return self._by_purpose[winner.purpose]
+        return self._by_signature[winner.signature]
 
     def keeping(self, winners: Iterable[Timing]) -> "Tuned":
         """Return the run with these winners, and with no kernels but theirs."""
@@ -100,15 +100,15 @@ class Tuned:
         for winner in sorted(
             self.winners, key=lambda w: (w.problem.m, not w.problem.expert_counts)
         ):
-            found[lookup_key(winner.problem)].append(winner)
+            found[winner.problem.series].append(winner)
         return list(found.values())
 
     @cached_property
-    def _by_purpose(self) -> dict[Hashable, dict[str, list[Timing]]]:
+    def _by_signature(self) -> dict[Hashable, dict[str, list[Timing]]]:
         found: dict[Hashable, dict[str, list[Timing]]] = defaultdict(dict)
         for timing in self.timings:
             if timing.kernel not in self.failed:
-                found[timing.purpose].setdefault(timing.kernel, []).append(timing)
+                found[timing.signature].setdefault(timing.kernel, []).append(timing)
         return found
 
 
