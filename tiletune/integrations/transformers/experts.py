@@ -56,8 +56,9 @@ class RoutedExperts(_Experts):
 
     def accepts(self, *arguments: Any) -> bool:
         x, top_k_index, top_k_weights = arguments
-        flat = x.dim() == top_k_index.dim() == 2 and top_k_weights.shape == top_k_index.shape
-        return flat and super().accepts(*arguments)
+        if not super().accepts(*arguments):
+            return False
+        return bool(x.dim() == top_k_index.dim() == 2 and top_k_weights.shape == top_k_index.shape)
 
     def compute(self, *arguments: Any) -> Any:
         """Sorts the tokens by expert, multiplies twice, and adds up each token's results."""
@@ -98,7 +99,7 @@ class BatchedExperts(_Experts):
 
     def accepts(self, *arguments: Any) -> bool:
         x, experts = arguments[0], self.module.down_proj.shape[0]
-        return x.dim() == 2 and x.shape[0] % experts == 0 and super().accepts(x)
+        return super().accepts(x) and x.dim() == 2 and x.shape[0] % experts == 0
 
     def compute(self, *arguments: Any) -> Any:
         x, experts = arguments[0], self.module.down_proj.shape[0]
@@ -127,9 +128,8 @@ class InputScaledMoe(_Experts):
 
     def accepts(self, *arguments: Any) -> bool:
         experts = self.module.experts  # `compute` does not call it, so its hooks would not run
-        return not (experts._forward_hooks or experts._forward_pre_hooks) and super().accepts(
-            *arguments
-        )
+        hooked = experts._forward_hooks or experts._forward_pre_hooks
+        return not hooked and super().accepts(*arguments)
 
     def compute(self, *arguments: Any) -> Any:
         module, x = self.module, arguments[0].reshape(-1, arguments[0].shape[-1])

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from tiletune.integrations.transformers.replacement import Random, Replacement
-from tiletune.serving.pytorch import infer_problem
+from tiletune.serving.pytorch import infer_problem, operators
+from tiletune.serving.pytorch.suitability import suits_kernels
 from tiletune.space.problem import Problem
 
 
@@ -31,8 +32,17 @@ class Linear(Replacement):
         k = self.weight().shape[1]
         return [(random(8, k),), (random(2, 3, k),)]
 
+    def accepts(self, *arguments: Any) -> bool:
+        x, weight = arguments[0], self.module.weight  # kept short: every layer pays for it
+        if not (isinstance(x, Tensor) and suits_kernels((x, weight, self.module.bias))):
+            return False
+        return bool(x.dtype == self.dtype and weight.dtype == self.dtype)
+
     def compute(self, *arguments: Any) -> Any:
-        return self.multiply("linear", (arguments[0], self.weight(), self.module.bias))
+        tensors = arguments[0], self.weight(), self.module.bias
+        if self.dispatcher is None:
+            return self.multiply("linear", tensors)
+        return operators.call_suitable(self.dispatcher, "linear", tensors)
 
 
 class Conv1D(Linear):

@@ -84,6 +84,8 @@ class Replacement(ForwardWrapper):
     def accepts(self, *arguments: Any) -> bool:
         """Whether `compute` may take this call."""
         matrices = self.matrices()
+        if not all(isinstance(each, Tensor) for each in arguments):
+            return False
         if not suits_kernels([*arguments, *matrices]):
             return False
         return bool(arguments[0].dtype == self.dtype and matrices[0].dtype == self.dtype)
@@ -98,11 +100,8 @@ class Replacement(ForwardWrapper):
         arguments = args
         if kwargs:
             arguments += tuple(kwargs.get(name) for name in self.argument_names[len(args) :])
-        if (
-            len(args) + len(kwargs) == len(arguments) == self.argument_count
-            and all(isinstance(each, Tensor) for each in arguments)
-            and self.accepts(*arguments)
-        ):
+        complete = len(args) + len(kwargs) == len(arguments) == self.argument_count
+        if complete and self.accepts(*arguments):
             return self.compute(*arguments)
         output = self.original(*args, **kwargs)
         if self.dispatcher is not None:
