@@ -20,6 +20,7 @@ from tiletune.runner.timing import Batch, Timer, anchored_result, drifts
 from tiletune.space.problem import Problem
 
 WORKSPACE_GUARD_BYTES = 4096
+CONTENDER = 1.05  # times the best so far
 VENDOR_SLACK = 16  # a routine with this many times the error of rounding does another job
 
 
@@ -31,6 +32,7 @@ class Gpu:
         self.stream = self.support.stream
         self.cublas = Cublas(self.stream)
         self.neighbour = Neighbour(self.support)
+        self.repeatable: set[str] = set()  # the kernels that a trial has found so
         self.clocks = Clocks(device.pci_bus_id)
 
 
@@ -104,13 +106,17 @@ class Bench:
         if not result.ok:
             return result
         if standing is None:
-            return self._timed(result, self.timer.screen(launch))
+            return self._checked_once(
+                kernel, launch, self._timed(result, self.timer.screen(launch))
+            )
         if self._anchor is None or self._anchor[0] is not standing.anchor:
             anchored = self.bind(standing.anchor, self._memory)
             self._anchor = standing.anchor, self.timer.short_batch(anchored)
         best_ratio = standing.best_us / standing.anchor_us
         samples, ratio = self.timer.screen_beside(launch, self._anchor[1], best_ratio)
-        return anchored_result(self._timed(result, samples), ratio * standing.anchor_us)
+        result = anchored_result(self._timed(result, samples), ratio * standing.anchor_us)
+        contends = ratio < CONTENDER * best_ratio
+        return self._checked_once(kernel, launch, result) if contends else result
 
     def compare(self, kernels: Sequence[Kernel]) -> Comparison:
         """Time kernels and the fastest baseline in turns, then verify the kernels fully."""
@@ -142,6 +148,14 @@ class Bench:
     def close(self) -> None:
         self._release_workspaces()
         self._memory.free()
+
+    def _checked_once(self, kernel: Kernel, launch: Launch, timed: Result) -> Result:
+        """A bundle may give a runner-up an untuned size, so it too must repeat in company."""
+        if kernel.name not in self.gpu.repeatable:
+            if race := differing_launches(launch, self.operands, self.gpu.neighbour, timed.time_us):
+                return Result(Status.WRONG_RESULT, race)
+            self.gpu.repeatable.add(kernel.name)
+        return timed
 
     def _timed(self, result: Result, samples: Sequence[float]) -> Result:
         clock_mhz, throttle = self.gpu.clocks.read()

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tiletune.codegen.artifact import Artifact
-from tiletune.formats.abi import Arguments, OpenedKernel, Product
-
-__all__ = ["Arguments", "Kernel", "LaunchError", "Product"]
+from tiletune.formats.abi import Arguments, OpenedKernel
 
 
 class LaunchError(Exception):
@@ -21,6 +19,7 @@ class Kernel:
     """A kernel with its launch options, opened on the current device."""
 
     def __init__(self, artifact: Artifact, options: Sequence[int] = ()) -> None:
+        self.name = artifact.name
         self._options = (c_int32 * 8)(*options)
         self._opened, self._workspace, self._launch = _open(artifact)
 

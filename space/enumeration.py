@@ -109,6 +109,11 @@ def enumerate_space(
     problem, narrowed, user = problem.row_major, narrowed or {}, user or UserSpace()
     if misfit := user.misfit(family):
         raise TiletuneError(misfit)
+    if reason := family.unserved(problem):
+        pruning = Pruning()
+        pruning.add("serves_the_problem", reason)
+        nothing = dict.fromkeys(family.config_type.names("axis", "launch"), ())
+        return Space(family, problem, target, nothing, (), pruning)
     family = family.variant(problem, target, {**user.axes, **narrowed})
     axes = dict(user.applied_to(family.axes(problem, target)))
     axes |= {name: values for name, values in narrowed.items() if name in axes}

@@ -13,11 +13,18 @@ from tiletune.space.target import Hardware, Target
 C = TypeVar("C", bound=Config)
 Axes = Mapping[str, tuple[Value, ...]]
 
+FIRST_FEATURES = frozenset(
+    {"bias", "beta", "tensor_scales", "row_scales", "fast_accum", "conj"}
+    | {"left", "right", "lower", "upper", "nonunit", "unit"}
+)
+
 
 class Family(ABC, Generic[C]):
     """Everything that tiletune knows about one kind of kernel. Problems arrive row-major.
 
     Attributes:
+        kinds, features: The kinds of problem that it is offered, and the words of
+            `Problem.features` that it knows. So no family meets a feature that is newer than it is.
         template: The Jinja2 template of a source file; it receives a list `kernels` of configs.
         launcher: If set, NVRTC builds each kernel to a cubin, and this is the template of the one
             host library that launches them all. Otherwise nvcc builds kernels and launchers.
@@ -35,6 +42,8 @@ class Family(ABC, Generic[C]):
 
     config_type: type[C]
     rules: ClassVar[tuple[Rule, ...]]
+    kinds: ClassVar[tuple[str, ...]] = ("gemm", "grouped", "trmm")
+    features: ClassVar[frozenset[str]] = FIRST_FEATURES
     template: ClassVar[str]
     launcher: ClassVar[str | None] = None
     by_request: ClassVar[bool] = False
@@ -76,6 +85,13 @@ class Family(ABC, Generic[C]):
     def variant(self, problem: Problem, target: Target, narrowed: Axes) -> "Family[C]":
         """Return the instance that serves the choice in `narrowed`, or else the usual one."""
         return self
+
+    def unserved(self, problem: Problem) -> str | None:
+        """Say why the family is not offered a problem at all, or return None if it is."""
+        if problem.kind not in self.kinds:
+            return f"serves {', '.join(self.kinds)}, not {problem.kind}"
+        unknown = [word for word in problem.features if word not in self.features]
+        return f"does not serve {unknown[0].replace('_', ' ')}" if unknown else None
 
     @abstractmethod
     def given(self, problem: Problem) -> dict[str, Value]:

@@ -328,12 +328,6 @@ class Problem:
         return ", ".join([f"{self.kind} {shape} {self.dtype} {self.layout}", *shown])
 
 
-def apart_from_m(problem: Problem, **overrides: Hashable) -> Hashable:
-    """A key that the same product has at any m and routing; `overrides` replace its columns."""
-    free = {"m", "name", "weight", "expert_counts", *(["k"] if problem.side == "left" else [])}
-    return tuple(value for key, value in (problem.to_row() | overrides).items() if key not in free)
-
-
 def _extent(key: str, value: Any, least: int = 1) -> int:
     try:
         number = operator.index(value)

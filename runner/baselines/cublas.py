@@ -50,7 +50,7 @@ def _library(name: str) -> Any:
     try:
         return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
     except DynamicLibNotFoundError:
-        raise TiletuneError("found no cuBLAS; run `pip install 'cuda-toolkit[cublas]'`") from None
+        raise TiletuneError("found no cuBLAS; run `pip install nvidia-cublas`") from None
 
 
 def _call(function: str, *arguments: Any) -> None:

@@ -78,7 +78,9 @@ def legal_spaces(
     """
     _refuse_missing_variant(families, narrowed or {})
     spaces = []
-    for name in families or families_for(narrowed, user):
+    fitting = [] if families else families_for(narrowed, user)
+    of_its_kind = [name for name in fitting if problem.kind in FAMILIES[name].kinds]
+    for name in families or of_its_kind or fitting:
         spaces.append(enumerate_space(find_family(name), problem, target, narrowed, user))
         if spaces[-1].kernels and not families:
             break

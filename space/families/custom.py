@@ -25,7 +25,8 @@ _NAME = re.compile(r"[a-z][a-z0-9_]{0,31}")
 # Columns that tables have beside those of axes and of the problem.
 _COLUMNS = """arch config kernel kernel_hash registers spill_bytes trial measured time_us
 time_low_us time_high_us tflops roofline_share error samples clock_mhz throttle device baseline
-baseline_us baseline_error speedup baseline_faster target_hash status message drift cost_s"""
+baseline_us baseline_error speedup baseline_faster target_hash status message drift cost_s
+outdated environment"""
 
 Cost = Callable[[Any, Problem], float]
 
@@ -43,7 +44,7 @@ class CustomConfig(Config):
         family = FAMILIES.get(self.family)
         if isinstance(family, CustomFamily) and family.template_hash != self.template_hash:
             raise TiletuneError(
-                f"{family.template} has changed since this study began; tune into another folder"
+                f"{family.template} has changed since this study began; tune again in the same folder"
             )
 
     @property

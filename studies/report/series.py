@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from tiletune.space.problem import KINDS, apart_from_m
+from tiletune.space.problem import KINDS
 from tiletune.studies.report.canvas import PALETTE, LegendKey
 from tiletune.studies.report.reading import Case
 
@@ -20,7 +20,7 @@ def find_series(cases: Sequence[Case]) -> list[Series]:
     """Group the problems. With more series than colours, a colour stands for a kind of problem."""
     grouped: dict[Hashable, list[Case]] = defaultdict(list)
     for case in cases:
-        grouped[apart_from_m(case.problem)].append(case)
+        grouped[case.problem.series, case.problem.alpha, case.problem.beta].append(case)
     found = []
     for index, members in enumerate(grouped.values()):
         if len(grouped) <= len(PALETTE):

@@ -20,7 +20,7 @@ from tiletune.codegen.cache import Cache
 from tiletune.codegen.toolchain import find_host_compiler
 from tiletune.export.bundle import export_bundle
 from tiletune.export.winners import read_tuned
-from tiletune.runner.launch import Arguments, Product
+from tiletune.formats.abi import Arguments, Product
 from tiletune.serving.library import Library
 
 pytestmark = [pytest.mark.compiler, pytest.mark.filterwarnings("ignore:.*was timed on")]

@@ -15,8 +15,8 @@ from tiletune import Problem, TiletuneError
 from tiletune.export.bundle import export_bundle
 from tiletune.export.header import cutlass_header
 from tiletune.export.winners import read_tuned
+from tiletune.formats.abi import Arguments, Product
 from tiletune.runner.device import find_device
-from tiletune.runner.launch import Arguments, Product
 from tiletune.serving.library import Library
 
 torch = pytest.importorskip("torch")

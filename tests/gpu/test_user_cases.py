@@ -8,9 +8,9 @@ from harness import bench_for, open_kernels
 
 from tiletune import Problem
 from tiletune.runner.device import find_device
+from tiletune.space.check.pasted import read_pasted
 from tiletune.space.check.verdict import check_keys
 from tiletune.space.families import parse_config
-from tiletune.space.families.cutlass2x.pasted import read_pasted
 
 pytestmark = pytest.mark.gpu
 
@@ -21,8 +21,8 @@ def mended(name, **changes):
     """The example's kernel, with the fix that `tune check` offers."""
     if find_device().capability < 80:
         pytest.skip("the example needs sm80")
-    (keys,), _ = read_pasted((EXAMPLES / name).read_text())
-    keys |= changes
+    (reading,), _ = read_pasted((EXAMPLES / name).read_text())
+    keys = reading.keys | changes
     return parse_config(keys | (check_keys(keys).fix or {}))[0]
 
 

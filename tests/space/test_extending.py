@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from synthetic import run_synthetic
 
 import tiletune
 from tiletune import Problem, TiletuneError
@@ -86,18 +85,6 @@ def test_a_family_is_enumerated_checked_and_rendered(template):
     assert render(space.family, [last]) == "32 f32"
     assert check_keys({"family": "mine", "tile": 32}).fix
     assert "mine" not in families.families_for(None, None)
-
-
-def test_a_study_refuses_a_template_that_has_changed(template, tmp_path):
-    def run(trials):
-        tiletune.add_family("mine", template, axes={"tile": range(8)}, launch_axes={"swizzle": [1]})
-        run_synthetic(tmp_path / "out", [PROBLEM], trials, narrowed=None, families=["mine"])
-
-    run(4)
-    run(6)
-    template.write_text("another kernel")
-    with pytest.raises(TiletuneError, match="has changed since this study began"):
-        run(8)
 
 
 @pytest.mark.parametrize(

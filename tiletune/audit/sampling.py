@@ -101,7 +101,7 @@ class Sampler:
         scope = self._scope
         classes = [scope.narrowed] if scope.narrowed else self._family.variants
         for kind, dtype, narrowed in itertools.product(scope.kinds, scope.dtypes, classes):
-            if (problem := plain_problem(kind, dtype)) is None:
+            if (problem := plain_problem(kind, dtype)) is None or self._family.unserved(problem):
                 continue
             alike: dict[object, list[Target]] = defaultdict(list)
             for target in scope.targets:
@@ -133,6 +133,8 @@ class Sampler:
         for _ in range(DRAWS):
             problem = ragged_problem(stratum.kind, stratum.dtype, self._rng)
             target = self._rng.choice(stratum.targets)
+            if self._family.unserved(problem.row_major):
+                continue
             if config := self._draw(problem, target, stratum.narrowed):
                 return self._with_room(Case(config, problem, target))
         return None

@@ -15,7 +15,7 @@ from tiletune.errors import TiletuneError
 from tiletune.formats.run_folder import find_table, read_winners
 from tiletune.serving.bundle import check_bundle, is_bundle
 from tiletune.serving.dispatcher import Dispatcher
-from tiletune.space.problem import Problem, apart_from_m
+from tiletune.space.problem import Problem
 from tiletune.space.workload import alignments
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Table:
         self._rows: dict[Hashable, list[tuple[Problem, Row]]] = defaultdict(list)
         for row in rows:
             tuned = Problem.from_row(row)
-            self._rows[lookup_key(tuned)].append((tuned, MappingProxyType(dict(row))))
+            self._rows[tuned.series].append((tuned, MappingProxyType(dict(row))))
 
     def __len__(self) -> int:
         return sum(map(len, self._rows.values()))
@@ -60,7 +60,7 @@ class Table:
                 index,
                 row,
             )
-            for index, (tuned, row) in enumerate(self._rows.get(lookup_key(problem), ()))
+            for index, (tuned, row) in enumerate(self._rows.get(problem.series, ()))
             if all(need <= got for need, got in zip(alignments(tuned.row_major), have, strict=True))
         ]
         return min(usable)[-1] if usable else None
@@ -177,11 +177,6 @@ class Table:
 
 def _routing_rank(tuned: Problem, asked: Problem) -> tuple[bool, bool]:
     return not tuned.expert_counts, tuned.expert_counts != asked.expert_counts
-
-
-def lookup_key(problem: Problem) -> Hashable:
-    """Returns a key that is equal for all the problems that one kernel can compute."""
-    return apart_from_m(problem, alpha=None, beta=problem.beta != 0)
 
 
 def load(path: str | os.PathLike[str], *, allow_predicted: bool = False) -> Table:

@@ -16,7 +16,7 @@ from tiletune.integrations.transformers.replacement import Replacement
 from tiletune.integrations.transformers.result import SwapResult
 from tiletune.serving.dispatcher import Dispatcher
 from tiletune.serving.pytorch.suitability import is_plain_type
-from tiletune.space.problem import Problem, apart_from_m
+from tiletune.space.problem import Problem
 
 KINDS: tuple[type[Replacement], ...] = (
     Linear,
@@ -206,4 +206,4 @@ def _fused_problems(layers: list[nn.Module]) -> list[Problem]:
 
 
 def _key(problem: Problem) -> Hashable:
-    return apart_from_m(problem, alpha=None)
+    return problem.series

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tiletune.runner.launch import Arguments, Product
+from tiletune.formats.abi import Arguments, Product
 from tiletune.serving.dispatcher import Dispatcher
 from tiletune.serving.library import MISALIGNED, Plan
 from tiletune.serving.pytorch.infer_problem import FP8, InferredProblem, allows_tf32
