@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,6 @@ import pandas as pd
 import pyarrow as pa
 
 from tiletune.codegen.cache import Cache
-from tiletune.errors import TiletuneError
 from tiletune.runner.backends import ClusterSite, Site, require_extra
 from tiletune.runner.evaluator import LiveEvaluator
 from tiletune.space.problem import Problem
@@ -118,21 +117,12 @@ def tune(
     return TuneResult(*frames, outcome.out, outcome.measured)
 
 
-def refuse_any(refused: Mapping[Problem, TiletuneError]) -> Sequence[str]:
-    for error in refused.values():
-        raise error
-    return ()
-
-
-def run(
-    request: Request,
-    progress: Progress,
-    preface: Callable[[Mapping[Problem, TiletuneError]], Sequence[str]] = refuse_any,
-) -> Outcome:
+def run(request: Request, progress: Progress) -> Outcome:
     """Tune all the problems of a request, or raise the reason why one cannot be tuned."""
     with ExitStack() as stack:
         tuning = Run(request, progress, stack)
-        return tuning.execute(preface(tuning.refused))
+        tuning.require_all()
+        return tuning.execute()
 
 
 class Run:

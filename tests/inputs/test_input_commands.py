@@ -10,7 +10,6 @@ import tiletune
 from tiletune import Problem
 from tiletune.cli import app
 from tiletune.inputs.reading import read_problems
-from tiletune.runner.machine import find_machine
 from tiletune.studies.tuning import run as studies
 
 
@@ -36,16 +35,15 @@ def asked(monkeypatch, tmp_path):
     class Reached(Exception):
         pass
 
-    def stop(request, progress, preface):
-        spaces, refused = studies.find_spaces(request, find_machine(request.arch))
-        raise Reached(list(spaces), "\n".join(preface(refused)))
+    def stop(run, remarks=()):
+        raise Reached(list(run._spaces), "\n".join(remarks))
 
     def run(words):
         with pytest.raises(Reached) as reached:
             CliRunner().invoke(app, ["run", *words.split()], catch_exceptions=False)
         return reached.value.args
 
-    monkeypatch.setattr(studies, "run", stop)
+    monkeypatch.setattr(studies.Run, "execute", stop)
     monkeypatch.chdir(tmp_path)
     return run
 
@@ -62,9 +60,9 @@ def test_a_model_gives_dense_and_grouped_problems_to_one_run(asked, tmp_path):
 
 def test_what_the_target_cannot_run_is_skipped(asked, tmp_path):
     save(tmp_path / "list", "m,n,k,dtype\n16,64,64,e4m3\n16,64,64,f16\n")
-    problems, preface = asked("--shapes list --arch sm80")
+    problems, remarks = asked("--shapes list --arch sm80")
     assert problems == [Problem.gemm(16, 64, 64, dtype="f16")]
-    assert "Skipped gemm: no legal kernel for gemm 16x64x64 e4m3" in preface
+    assert "Skipped gemm: no legal kernel for gemm 16x64x64 e4m3" in remarks
 
 
 def test_alpha_and_beta_replace_a_files_values_only_when_given(asked, tmp_path):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -119,8 +120,8 @@ def run(
     from tiletune.cli.printing import print_table
     from tiletune.formats.run_folder import BEST_FILE, PREDICTED_FILE
     from tiletune.studies.search.strategy import Strategy
-    from tiletune.studies.tuning import run as studies
     from tiletune.studies.tuning.request import Request
+    from tiletune.studies.tuning.run import Run
 
     request = Request(
         problems=tuple(problems),
@@ -137,12 +138,15 @@ def run(
         storage=storage,
     )
 
-    def preface(refused: Mapping[Problem, TiletuneError]) -> list[str]:
-        return _skip(reading, refused) if files else [*studies.refuse_any(refused), *lines]
-
     with live_progress() as progress:
         try:
-            outcome = studies.run(request, progress, preface)
+            with ExitStack() as stack:
+                tuning = Run(request, progress, stack)
+                if files:
+                    lines = _skip(reading, tuning.refused)
+                else:
+                    tuning.require_all()
+                outcome = tuning.execute(lines)
         except (KeyboardInterrupt, SystemExit):
             progress.note("Stopped. Finished trials are kept, and the same command resumes.")
             raise

@@ -31,8 +31,7 @@ def require_as_timed(tuned: Tuned, configs: Sequence[Config]) -> None:
             if builder.kernel_hash(config, tuned.timed_on) != timed[config.kernel_name]:
                 raise TiletuneError(
                     f"{config.kernel_name} cannot be had as it was timed: "
-                    f"{_change(tuned.environment, builder.toolchain)}. Export with the run's "
-                    f"tiletune and toolchain, or tune again into a new folder"
+                    f"{_change(tuned.environment, builder.toolchain)}. {tuned.remedy}"
                 )
 
 

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from tiletune.export.routes import Product, Route
+from tiletune.export.routes import Route, RoutedProblem
 from tiletune.formats.abi import flags
 from tiletune.formats.run_folder import FORMAT_VERSION
 from tiletune.space.config import MOST_LAUNCH_AXES
@@ -16,7 +16,7 @@ Builds = Mapping[str, Mapping[int, tuple[str, str | None]]]  # kernel, capabilit
 
 
 def dispatch_text(
-    device: str, files: Mapping[str, bytes], builds: Builds, products: Sequence[Product]
+    device: str, files: Mapping[str, bytes], builds: Builds, products: Sequence[RoutedProblem]
 ) -> bytes:
     records: list[Sequence[object]] = [("device", *device.split())]
     records += [("file", name, zlib.adler32(content)) for name, content in files.items()]
@@ -31,7 +31,9 @@ def dispatch_text(
     return f"tiletune {FORMAT_VERSION} {zlib.adler32(body)}".encode() + body
 
 
-def _product_records(product: Product, places: Mapping[str, int]) -> Iterator[Sequence[object]]:
+def _product_records(
+    product: RoutedProblem, places: Mapping[str, int]
+) -> Iterator[Sequence[object]]:
     one = product.problem.row_major
     count, tensors = one.groups or one.batch, one.tensors
     described = (one.kind, one.dtype, one.layout, flags(one), *product.extents, count)

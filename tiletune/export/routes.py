@@ -161,6 +161,3 @@ def _cover(
             probes = {m: ends for m, ends in probes.items() if m < least}
         if not probes:
             return
-
-
-Product = RoutedProblem  # the name that dispatch_file.py imports
