@@ -20,7 +20,6 @@ from tiletune.runner.timing import Batch, Timer, anchored_result, drifts
 from tiletune.space.problem import Problem
 
 WORKSPACE_GUARD_BYTES = 4096
-CONTENDER = 1.05  # times the best so far
 VENDOR_SLACK = 16  # a routine with this many times the error of rounding does another job
 
 
@@ -115,8 +114,7 @@ class Bench:
         best_ratio = standing.best_us / standing.anchor_us
         samples, ratio = self.timer.screen_beside(launch, self._anchor[1], best_ratio)
         result = anchored_result(self._timed(result, samples), ratio * standing.anchor_us)
-        contends = ratio < CONTENDER * best_ratio
-        return self._checked_once(kernel, launch, result) if contends else result
+        return self._checked_once(kernel, launch, result)
 
     def compare(self, kernels: Sequence[Kernel]) -> Comparison:
         """Time kernels and the fastest baseline in turns, then verify the kernels fully."""
@@ -150,7 +148,7 @@ class Bench:
         self._memory.free()
 
     def _checked_once(self, kernel: Kernel, launch: Launch, timed: Result) -> Result:
-        """A bundle may give a runner-up an untuned size, so it too must repeat in company."""
+        """A bundle may give any kernel an untuned size, so each must once repeat in company."""
         if kernel.name not in self.gpu.repeatable:
             if race := differing_launches(launch, self.operands, self.gpu.neighbour, timed.time_us):
                 return Result(Status.WRONG_RESULT, race)

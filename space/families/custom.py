@@ -44,7 +44,7 @@ class CustomConfig(Config):
         family = FAMILIES.get(self.family)
         if isinstance(family, CustomFamily) and family.template_hash != self.template_hash:
             raise TiletuneError(
-                f"{family.template} has changed since this study began; tune again in the same folder"
+                f"{family.template} has changed since this study began; tune again to renew it"
             )
 
     @property

@@ -131,7 +131,8 @@ def read_tuned(file: Path) -> Tuned:
         target = find_target(rows[0]["arch"])
         timed_on = int(environment.get("capability", target.capability))
         hardware = (nearest_target(timed_on) or TARGETS[target.arch]).typical
-        hardware = replace(hardware, sms=max(1, int(environment.get("sms", hardware.sms))))
+        if "hardware" in environment:
+            hardware = Hardware(**json.loads(environment["hardware"]))
         winners = tuple(_timing(Problem.from_row(row), row) for row in rows)
         others = [*_runners_up(winners, trial_rows), *_gap_timings(gaps)]
         legal = (timing for timing in others if not _broken_rule(timing, target))
