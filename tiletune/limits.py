@@ -12,5 +12,6 @@ TITLE_LINES = 1_000
 
 
 def require_within(count: int, limit: int, what: str, remedy: str = "split the file") -> None:
+    """Refuse a count above its limit, naming both the limit and the remedy."""
     if count > limit:
         raise TiletuneError(f"there are more than {limit:,} {what}, which is the limit; {remedy}")

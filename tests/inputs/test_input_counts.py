@@ -28,8 +28,9 @@ def recorded(counts, **options):
         + "".join(f"b,{expert},5,.25\n" for expert in range(4)),
         {"expert_ids": [0, 1, 2, 3], "loads": [[9, 0, 1, 10], [5, 5, 5, 5]]},
         {"layer": [0] * 4 + [1] * 4, "expert": [0, 1, 2, 3] * 2, "count": [9, 0, 1, 10] + [5] * 4},
+        "e3,e0,remark,e1,e2\n10,9,skewed,0,1\n5,5,even,5,5\n",
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_recorded_counts_reach_the_experts(counts):
     assert recorded(counts) == ((9, 0, 1, 10), (5, 5, 5, 5))
@@ -57,8 +58,9 @@ def test_each_rank_of_expert_parallelism_is_a_record():
         (DENSE, [1, 2], "no problem has experts"),
         (SPARSE, "expert,count\n0,1\n3,2\n0,4\n", "no column tells them apart"),
         (SPARSE, "0,1,2,3\n6,0,0,0\n", "may be counts, or the experts' numbers"),
+        (SPARSE, "layer,expert,count\n0,0,1\n,3,2\n", "line 3: layer is missing"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_counts_that_do_not_fit_are_refused(config, counts, complaint):
     with pytest.raises(TiletuneError, match=complaint):

@@ -100,6 +100,14 @@ def test_a_row_that_is_not_a_whole_product_is_named_as_skipped(content, reason):
     assert [reason in skip.reason for skip in reading.skipped] == [True]
 
 
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("\u64a9\u51d1\u7ee2", "utf-8"), ("ok \u2705", "utf-16"), ("Gr\u00f6\u00dfe", "cp1252")],
+)
+def test_a_name_stays_as_it_was_written(name, encoding):
+    assert read(f"name,m,n,k\n{name},1,2,3\n".encode(encoding)).problems[0].name == name
+
+
 def test_repeats_are_merged_and_their_weights_added():
     problems = read(LIST + "again,16,6144,4096,half,\nqkv,16,6144,4096,F16,0.5\n").problems
     assert [(p.name, p.weight) for p in problems] == [("qkv+again", 33.5), ("head", 1)]

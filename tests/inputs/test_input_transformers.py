@@ -116,6 +116,11 @@ def test_a_size_that_transformers_ignores_is_named():
     ]
 
 
+def test_a_model_without_a_type_is_built_as_the_class_that_it_names():
+    named = HYBRID | {"model_type": None, "architectures": ["FalconH1ForCausalLM"]}
+    assert read(named).problems == read(HYBRID).problems
+
+
 def test_no_code_of_the_models_folder_runs(tmp_path, monkeypatch):
     save(tmp_path / "custom.py", "open('ran', 'w')")
     classes = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}

@@ -12,7 +12,7 @@ from tiletune import limits
 from tiletune.errors import TiletuneError
 from tiletune.inputs import delimited
 from tiletune.inputs.source import Source, located
-from tiletune.inputs.values import is_number, key, shown, whole
+from tiletune.inputs.values import is_missing, is_number, key, plain, shown, whole
 from tiletune.space.problem import ROUTINGS, Problem
 
 Counts = tuple[int, ...]
@@ -134,15 +134,27 @@ def _from_text(source: Source) -> Iterator[Counts]:
             if any(map(_LABEL.fullmatch, names)) or not any(map(is_number, cells)):
                 headings = names
                 continue
-        labels = {at for at, name in enumerate(headings) if _LABEL.fullmatch(name)}
         with located(f"line {number}"):
-            records.append(_counts([x for at, x in enumerate(cells) if at not in labels], mark))
+            records.append(_counts(_under_experts(headings, cells), mark))
     if all(len(counts) == 1 for counts in records):
         yield tuple(counts[0] for counts in records)
     elif len(headings) > 1 and _EXPERT.fullmatch(headings[0]):
         yield from _by_column(records)
     else:
         yield from _without_numbered_headings(records)
+
+
+def _under_experts(headings: list[str], cells: list[str]) -> list[str]:
+    """A row's counts without its labels, in the order of headings such as `e0`, if it has them."""
+    numbered = {
+        int(found[1]): at
+        for at, name in enumerate(headings)
+        if (found := re.fullmatch(r"(?:e|exp|expert)?([0-9]{1,6})", name))
+    }
+    if len(numbered) > 1 and len(cells) <= len(headings) and not _EXPERT.fullmatch(headings[0]):
+        return [cells[at] if at < len(cells) else "" for _, at in sorted(numbered.items())]
+    labels = {at for at, name in enumerate(headings) if _LABEL.fullmatch(name)}
+    return [cell for at, cell in enumerate(cells) if at not in labels]
 
 
 def _by_column(rows: list[Counts]) -> Iterator[Counts]:
@@ -179,7 +191,8 @@ def _tally(table: Iterable[tuple[str, dict[str, Any]]], mark: str | None = ".") 
             expert = whole(number, "expert", mark, least=0)
             limits.require_within(expert, limits.GROUPS, "experts", "correct the number")
             count = next((row[name] for name in _COUNT if name in row), None)
-            rows.append((expert, whole(count, "count", mark, least=0), row))
+            labels = {name: _label(name, x) for name, x in row.items()}
+            rows.append((expert, whole(count, "count", mark, least=0), labels))
     columns = _record_columns([(expert, row) for expert, _, row in rows])
     records: dict[tuple[str, ...], Counter[int]] = defaultdict(Counter)
     for expert, count, row in rows:
@@ -188,6 +201,13 @@ def _tally(table: Iterable[tuple[str, dict[str, Any]]], mark: str | None = ".") 
     limits.require_within(experts * len(records), 10 * limits.ROWS, "counts")
     for counts in records.values():
         yield tuple(counts[expert] for expert in range(experts))
+
+
+def _label(column: str, cell: Any) -> str:
+    """A cell that may name a record, so that `1` and `1.0` are one layer."""
+    if _RECORD.fullmatch(column) and (is_missing(cell) or plain(cell).startswith("#")):
+        raise TiletuneError(f"{column} is missing; give it in every row")
+    return plain(cell).removesuffix(".0")
 
 
 def _record_columns(rows: list[tuple[int, dict[str, Any]]]) -> list[str]:

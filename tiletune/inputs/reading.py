@@ -150,6 +150,8 @@ def _as_chosen(entry: Entry, overrides: Mapping[str, Any]) -> Problem | Skip:
     if changes:
         problem = replace(problem, **changes)
     typed: dict[str, Any] = {"dtype": dtype.name}
+    if precision.scales == "block" and dtype.name != precision.dtype:
+        precision = replace(precision, scales=None)
     if dtype.is_fp8:
         typed |= {n: overrides.get(n, getattr(precision, n)) for n in ("scales", "fast_accum")}
     try:

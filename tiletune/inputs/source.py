@@ -14,7 +14,6 @@ from tiletune import limits
 from tiletune.errors import TiletuneError
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_ANY_MESS = 10.0  # tables and logs are far from prose, so the library may not reject them as noise
 _INVISIBLE = re.compile(r"[\0\ufeff\u200b\x1a]+|\x1b\[[0-9;]*m|\A```\w*|```\s*\Z")
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19]")
 _JSON_START = re.compile(r'(?:\s|//.*+|/\*(?s:.*?)\*/)*+(?:\{|\[\s*(?:[\[\]{"/]|[\d.]+\s*[,\]]))')
@@ -50,7 +49,11 @@ class Source:
     @cached_property
     def text(self) -> str:
         """The content with `\\n` at the ends of lines, and no invisible marks or Markdown fence."""
-        decoded = from_bytes(self.content, threshold=_ANY_MESS, cp_isolation=_ENCODINGS).best()
+        # The library scores a sample as prose, which tables and logs are not, so the sample is
+        # tiny and any score passes.
+        decoded = from_bytes(
+            self.content, steps=1, chunk_size=1, threshold=10, cp_isolation=_ENCODINGS
+        ).best()
         text = _INVISIBLE.sub("", re.sub(r"\r\r\n|\r\n?", "\n", str(decoded)))
         if decoded is None or len(_CONTROL.findall(text[:1024])) > len(text[:1024]) // 20:
             raise TiletuneError(

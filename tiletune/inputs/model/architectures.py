@@ -128,4 +128,5 @@ KNOWN = {
 }
 
 # Types whose keys are all understood, but whose code holds other weights than `GENERIC` has.
-MISLEADING = frozenset(("aria", "beam", "doge", "jetmoe", "minicpm5_moe", "qwen"))
+MISLEADING = {"aria", "beam", "doge", "glm4v", "jetmoe", "minicpm5_moe", "molmo3", "muse_glimmer"}
+MISLEADING |= {"qwen", "qwen2_5_omni", "voxtral_realtime"}

@@ -52,13 +52,14 @@ def build_model(document: Any, settings: Settings) -> Any:
             raise NotUnderstood(INSTALL) from None
         release = f"Transformers {transformers.__version__}"
         known = [
-            each
+            each | {"model_type": model_type}
             for each in (document, settings.given)
-            if isinstance(each, dict) and str(each.get("model_type")) in transformers.CONFIG_MAPPING
+            if isinstance(each, dict) and (model_type := _known_type(transformers, each))
         ]
         if not known:
-            name = label(settings.model_type) or "a model without a model_type"
-            raise NotUnderstood(f"{release} does not know {name}: use one that does")
+            if not (name := label(settings.model_type)):
+                raise NotUnderstood("give the config.json that has a model_type")
+            raise NotUnderstood(f"{release} does not know {name}: install a release that does")
         failures = []
         for given in map(_cleaned, known):
             for mapping, part in _WAYS_TO_BUILD:
@@ -88,6 +89,14 @@ def ignored_keys(model: Any, settings: Settings) -> dict[str, Any]:
     words |= {field.name for field in dataclasses.fields(config)}
     used = [value for name, value in vars(config).items() if name in words]
     return {name: x for name, x in settings.given.items() if name not in words and x not in used}
+
+
+def _known_type(transformers: Any, given: dict[str, Any]) -> str | None:
+    """The model's type, or else that of the class which it names, as engines choose by that."""
+    if str(given.get("model_type")) in transformers.CONFIG_MAPPING:
+        return str(given["model_type"])
+    classes = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return next((name for name, x in classes.items() if given.get("architectures") == [x]), None)
 
 
 def _refuse_encoder_decoder(transformers: Any, config: Any) -> None:

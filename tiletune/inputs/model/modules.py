@@ -35,7 +35,7 @@ _REWRITES = (
 )
 _OTHER_TOWERS = re.compile(
     r"vision|visual|audio|image|video|speech|vq_?model|multi_?modal|talker|token2wav|pooler"
-    r"|whisper_encoder"
+    r"|whisper_encoder|projector"
 )
 _ROUTER = re.compile(r"\.(?:router|gate|shared_expert_gate)(?:\.|$)")
 _NOT_MULTIPLIED = re.compile(r"bias|norm|scale|A_log|\.D$|_emb|static_weight|input\.query$")
@@ -86,7 +86,9 @@ def _own_weights(model: Any, path: str, module: Any) -> Iterator[Linear | Skip]:
         if name == "weight" and kinds & {"Linear", "Conv1D"} and 0 not in shape:
             batch, transposed = getattr(module, "n_groups", 1), "Conv1D" in kinds
             n, k = shape[::-1] if transposed else shape
-            role = "lm_head" if module is model.get_output_embeddings() else ""
+            head = model.get_output_embeddings()
+            is_head = module is head if head is not None else path.endswith("lm_head")
+            role = "lm_head" if is_head else ""
             yield replace(linear, role=role, n=n // batch, k=k, transposed=transposed, batch=batch)
         elif len(shape) < 2 or min(shape[1:]) < 2 or _NOT_MULTIPLIED.search(full):
             continue

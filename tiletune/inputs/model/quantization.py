@@ -50,7 +50,7 @@ class Quantization:
         self._head = self._dense if scheme.get("lm_head") is True else self._plain
         if plain(scheme.get("quant_method")) == "mxfp4":  # gpt-oss's method, for experts alone
             self._dense = self._plain
-        if "fp4" in plain(settings.get("expert_dtype") or scheme.get("expert_dtype")):
+        if "fp4" in plain(settings.get("expert_dtype") or scheme.get("store_dtype")):
             self._experts = self._weight_only("mxfp4")
 
     def of(self, linear: Linear) -> Precision:
