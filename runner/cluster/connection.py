@@ -1,11 +1,12 @@
 """The connection to a Dask scheduler: lists its workers, and runs tasks on them."""
 
+import asyncio
 import logging
 import threading
 import time
 import uuid
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, wait
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
@@ -24,6 +25,11 @@ MOST_LOSSES = 5  # of all the workers that a task was allowed on
 
 T = TypeVar("T")
 _Client: Any = distributed.Client  # it has no annotations
+_CONNECTION_ERRORS = (OSError, CancelledError, RuntimeError, ClosedClientError)
+
+
+class _WorkersLost(Exception):
+    """Every worker that could have answered has left the cluster."""
 
 
 class ClusterConnection:
@@ -65,14 +71,12 @@ class ClusterConnection:
             call = remote.Call(self._session, function, tuple(arguments))
             try:
                 future = self._client.submit(call.as_task, key=key, workers=workers, **options)
-                while not self.workers.keys().isdisjoint(workers):
-                    self._require_open()
-                    with suppress(TimeoutError):
-                        return future.result(timeout=2 * POLL_S)
+                return self._await(workers, self._client.gather, future)
+            except _WorkersLost:
                 future.cancel()
             except distributed.KilledWorker:  # Dask has moved it as often as it allows
                 break
-            except (OSError, CancelledError, RuntimeError, ClosedClientError):
+            except _CONNECTION_ERRORS:
                 self._closed.wait(4 * POLL_S)  # for `_watch_workers` to see the cause
                 self._require_open()
         raise TiletuneError(
@@ -88,8 +92,10 @@ class ClusterConnection:
             known = self._answers.setdefault((function, arguments), {})
             if new := [each for each in workers if each not in known]:
                 call = remote.Call(self._session, function, arguments)
-                with suppress(OSError, CancelledError, RuntimeError):  # the scheduler is lost
-                    answers = self._client.run(call.in_thread, workers=new, on_error="return")
+                with suppress(_WorkersLost, *_CONNECTION_ERRORS):
+                    answers = self._await(
+                        new, self._client.run, call.in_thread, workers=new, on_error="return"
+                    )
                     for worker, answer in answers.items():
                         if isinstance(answer, ImportError | AttributeError):
                             known[worker] = _other_release(answer)
@@ -120,6 +126,25 @@ class ClusterConnection:
         self._closed.set()
         with suppress(OSError):
             self._cleanup.close()
+
+    def _await(
+        self, needed: Sequence[str], method: Callable[..., Any], /, *arguments: Any, **options: Any
+    ) -> Any:
+        """Call a method of the client, and wait for as long as one of the `needed` workers lives.
+
+        The client's own time-outs would cancel a transfer that is under way.
+        """
+
+        async def call() -> Any:
+            return await method(*arguments, asynchronous=True, **options)
+
+        self._require_open()
+        pending = asyncio.run_coroutine_threadsafe(call(), self._client.loop.asyncio_loop)
+        while not wait([pending], POLL_S).done:
+            self._require_open()
+            if self.workers.keys().isdisjoint(needed):
+                raise _WorkersLost
+        return pending.result()
 
     def _silence_dask(self) -> None:
         """Stop Dask from printing tracebacks of losses that we handle, and advice on binaries."""
