@@ -29,7 +29,7 @@ class Session(WorkerPlugin):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    async def setup(self, worker: Any) -> None:  # type: ignore[override]
+    async def setup(self, worker: Any) -> None:
         self.address: str = worker.address
         self.has_gpu = False
         self._lock, self._ended = threading.Lock(), False

@@ -28,7 +28,10 @@ from runs import (
     wait_until,
 )
 
-from tiletune import TiletuneError
+from tiletune import Problem, TiletuneError
+from tiletune.codegen.cache import Cache
+from tiletune.runner.backends import ClusterSite
+from tiletune.space.families import FAMILIES
 
 __all__ = ["database"]
 pytestmark = pytest.mark.compiler
@@ -155,7 +158,7 @@ def test_a_run_waits_for_a_new_gpu_worker_and_ends_if_none_comes(scheduler, add_
         first.terminate()  # as a batch system ends a job
         first.wait()
         (second,) = add_workers("H#1")
-        wait_until(lambda: sum(entry["gpu"][:3] == "H#1" for entry in gpu_log(tmp_path)) >= 2)
+        wait_until(lambda: sum(entry["gpu"][:3] == "H#1" for entry in gpu_log(tmp_path)) >= 3)
         patch.setattr(connection, "PATIENCE_S", 1.0)
         second.kill()
 
@@ -165,8 +168,25 @@ def test_a_run_waits_for_a_new_gpu_worker_and_ends_if_none_comes(scheduler, add_
             run_here(tmp_path / "out", {}, "--scheduler", scheduler)
         disturbed.result()
     trials = saved_trials(tmp_path / "out")
-    assert len(trials) >= 3
+    assert len(trials) >= 3, "of 5, each worker's last answer may have died with it"
     assert {trial.result.status for trial in trials} == {"ok"}
+
+
+def assert_trials_overtake_a_build(address, worker):
+    """The worker has one thread, and its compiler is held stopped."""
+    quick, _ = FAMILIES["wgmma"].parse({"tile_m": 64, "tile_n": 16, "tile_k": 64})
+    slow, _ = FAMILIES["cutlass2x"].parse({"tile": "64x64x32", "warp": "32x32x32", "stages": 11})
+    with ExitStack() as stack:
+        site, cache = ClusterSite(stack, print, address), Cache()
+        machine = site.machine("auto", True, None)
+        builder = site.builder(cache, *machine.builds_for)
+        (gpu,) = site.workers(machine, cache)
+        kernel = builder.submit([quick], 90)[0].result(), quick.launch_options
+        (building,) = builder.submit([slow], 90)
+        wait_until(lambda: children(worker.pid, "bin/nvcc -std"))[0].suspend()
+        assert gpu.trial(Problem.gemm(64, 512, 512), kernel).ok
+        assert not building.done()
+    wait_until(lambda: not children(worker.pid), 10)
 
 
 def test_a_lone_worker_builds_and_times_until_the_scheduler_dies(tmp_path):
@@ -179,9 +199,9 @@ def test_a_lone_worker_builds_and_times_until_the_scheduler_dies(tmp_path):
         head = start_dask(stack, tmp_path / "head.log", {}, "scheduler", "--port", port)
         worker = start_dask(stack, tmp_path / "worker.log", variables, *worker_words(address))
         wait_for_workers(address, lambda workers: workers)
-        run = Run(tmp_path / "out", {}, "--scheduler", address)
-        run.wait_until(lambda: len(gpu_log(tmp_path)) >= 3)
-        assert children(worker.pid, "tiletune.runner.process.server")
+        assert_trials_overtake_a_build(address, worker)
+        run, goal = Run(tmp_path / "out", {}, "--scheduler", address), len(gpu_log(tmp_path)) + 3
+        run.wait_until(lambda: len(gpu_log(tmp_path)) >= goal)
         head.kill()
         assert "lost the Dask scheduler" in run.finish(2)
     assert len(saved_trials(tmp_path / "out")) >= 2
