@@ -19,7 +19,7 @@ from tiletune.codegen.builder import BuildCounts, Builder
 from tiletune.codegen.cache import Cache
 from tiletune.codegen.render import TEMPLATES
 from tiletune.codegen.toolchain import find_cutlass, find_toolchain
-from tiletune.runner import launch
+from tiletune.formats import abi
 from tiletune.runner.reference import kernels
 from tiletune.space.families import FAMILIES
 from tiletune.space.target import TARGETS
@@ -53,7 +53,7 @@ def test_sampled_legal_rows_compile(name, cache_folder):
     count = 4 if family.builds_quickly else 1
     configs = [c for p in problems for c in sample_configs(family, p, TARGETS["sm90"], count)]
     built, _ = build(configs, cache_folder, capability=90, jobs=1)  # more jobs make more files
-    assert len(built) >= (10 if family.builds_quickly else len(problems))
+    assert len(built) >= (10 if family.builds_quickly else 6)
     for config, artifact in zip(configs, built, strict=True):
         assert isinstance(artifact, Artifact), artifact
         assert 16 <= artifact.registers <= 255
@@ -220,9 +220,11 @@ def test_grandchildren_die_with_a_killed_parent():
 
 def test_python_lays_out_the_arguments_as_c_does(tmp_path):
     twins = {
-        "tiletune_product": launch.Product,
-        "tiletune_arguments": launch.Arguments,
-        "tiletune_kernel": launch._Opened,
+        "tiletune_product": abi.Product,
+        "tiletune_strides": abi.Strides,
+        "tiletune_layer": abi.Layer,
+        "tiletune_arguments": abi.Arguments,
+        "tiletune_kernel": abi.OpenedKernel,
     }
     lines = [f'#include "{TEMPLATES / "abi.h"}"']
     for name, twin in twins.items():
