@@ -157,7 +157,7 @@ def _record(source: Source, items: dict[str, Any]) -> dict[str, Any]:
         if isinstance(inner, dict):
             flat |= {f"{name} {each}": value for each, value in inner.items()}
         else:
-            words = [each for each in inner if isinstance(each, str)] or [None]
+            words = [each for each in inner if isinstance(each, str)] or [""]
             flat |= {name + " " * at: word for at, word in enumerate(words[:_MOST_WORDS])}
     columns = Columns(source, list(flat))
     record = columns.record(list(flat.values()))

@@ -85,7 +85,8 @@ def _spellings(path: str, role: str) -> tuple[str, ...]:
 
 
 def _matches_any(expression: str, paths: list[str]) -> bool:
-    import regex  # unlike `re`, it can give up on an expression that would take for ever
+    """Unlike `re`, the `regex` package can give up on an expression that would never finish."""
+    import regex  # type: ignore[import-untyped,unused-ignore]
 
     try:
         compiled = regex.compile(expression)
