@@ -12,7 +12,7 @@ from tiletune.runner.bench import Bench, Gpu
 from tiletune.runner.device import find_device
 from tiletune.runner.launch import Kernel
 from tiletune.runner.machine import find_machine
-from tiletune.runner.process.gpu_lock import turn_on
+from tiletune.runner.process.gpu_lock import gpu_lock
 from tiletune.space.config import Config
 
 
@@ -24,7 +24,7 @@ def gpu() -> Gpu:
 @contextmanager
 def bench_for(problem: Problem) -> Iterator[Bench]:
     """Runs on the same GPU wait until it is closed."""
-    with turn_on(gpu().support.device), closing(Bench(gpu(), problem)) as bench:
+    with gpu_lock(gpu().support.device), closing(Bench(gpu(), problem)) as bench:
         yield bench
 
 

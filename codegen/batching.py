@@ -16,7 +16,7 @@ def file_memory_bytes(configs: Sequence[Config]) -> int:
     of the rest if it instantiates new templates, and an eighth of that if it can reuse another's.
     """
     family = find_family(configs[0].family)
-    unlike = len({(*c.values("given").values(), family.niche(c)) for c in configs})
+    unlike = len({(*c.values("given").values(), family.similarity_key(c)) for c in configs})
     further = unlike - 1 + (len(configs) - unlike) / 8
     share = (1 + 2 * further / max(1, family.kernels_per_file - 1)) / 3
     return round(family.build_memory_bytes * share)
@@ -41,7 +41,7 @@ def plan_files(configs: Sequence[Config], jobs: int, memory_bytes: int) -> list[
         counts[max(counts, key=lambda key: len(groups[key]) / counts[key])] += 1
     files = []
     for key, group in groups.items():
-        group.sort(key=find_family(key[0]).kinship)
+        group.sort(key=find_family(key[0]).batching_key)
         bounds = {len(group) * index // counts[key] for index in range(counts[key] + 1)}
         files += [group[start:end] for start, end in itertools.pairwise(sorted(bounds))]
     place = {config.kernel_name: index for index, config in enumerate(configs)}

@@ -10,7 +10,7 @@ from tiletune.codegen.cache import Cache
 from tiletune.codegen.toolchain import find_toolchain
 from tiletune.errors import TiletuneError
 from tiletune.runner.device import Device, NoDevice
-from tiletune.runner.evaluator import Builds, Evaluator, LiveEvaluator, Trials
+from tiletune.runner.evaluator import BuildService, Evaluator, LiveEvaluator, TrialRunner
 from tiletune.runner.machine import Machine, find_machine
 from tiletune.runner.process.client import Worker
 from tiletune.runner.rates import unmeasured_rates
@@ -24,7 +24,7 @@ def require_extra(module: str, extra: str, option: str) -> None:
         )
 
 
-class Site:
+class LocalBackend:
     """Builds and times on this machine. Whatever it starts is stopped when `stack` closes."""
 
     def __init__(self, stack: ExitStack, note: Callable[[str], None]) -> None:
@@ -42,16 +42,16 @@ class Site:
             self._note(unmeasured_rates(machine.device))
         return machine
 
-    def builder(self, cache: Cache, capability: int, driver_major: int | None) -> Builds:
+    def builder(self, cache: Cache, capability: int, driver_major: int | None) -> BuildService:
         """Start a builder whose binaries run on this compute capability and driver."""
         return self._stack.enter_context(Builder(find_toolchain(capability, driver_major), cache))
 
-    def workers(self, machine: Machine, cache: Cache) -> list[Trials]:
+    def workers(self, machine: Machine, cache: Cache) -> list[TrialRunner]:
         """Return a timing worker for each of the machine's GPUs."""
         return [self._stack.enter_context(Worker(each, self._note)) for each in machine.devices]
 
 
-class ClusterSite(Site):
+class DaskBackend(LocalBackend):
     """Builds and times on the workers of a Dask scheduler. This machine needs no GPU or nvcc."""
 
     def __init__(self, stack: ExitStack, note: Callable[[str], None], scheduler: str) -> None:
@@ -74,13 +74,13 @@ class ClusterSite(Site):
         versions = (slot.cublas for slot in self._slots if slot.device == machine.device)
         return self._with_notes(replace(machine, cublas=next(versions, None)))
 
-    def builder(self, cache: Cache, capability: int, driver_major: int | None) -> Builds:
+    def builder(self, cache: Cache, capability: int, driver_major: int | None) -> BuildService:
         from tiletune.runner.cluster.builds import ClusterBuilder
 
         builder = ClusterBuilder(self._connection, self._roles, cache, capability, driver_major)
         return self._stack.enter_context(closing(builder))
 
-    def workers(self, machine: Machine, cache: Cache) -> list[Trials]:
+    def workers(self, machine: Machine, cache: Cache) -> list[TrialRunner]:
         from tiletune.runner.cluster.trials import ClusterWorker, GpuPool
 
         like = next(slot for slot in self._slots if slot.device == machine.device)
@@ -92,6 +92,6 @@ class ClusterSite(Site):
 def live_evaluators(machine: Machine, note: Callable[[str], None]) -> Iterator[list[Evaluator]]:
     """Provide an evaluator for each of this machine's GPUs."""
     with ExitStack() as stack:
-        site, cache = Site(stack, note), Cache()
+        backend, cache = LocalBackend(stack, note), Cache()
         builder = stack.enter_context(Builder(machine.toolchain(), cache))
-        yield [LiveEvaluator(builder, worker) for worker in site.workers(machine, cache)]
+        yield [LiveEvaluator(builder, worker) for worker in backend.workers(machine, cache)]

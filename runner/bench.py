@@ -15,7 +15,7 @@ from tiletune.runner.reference.kernels import POISON, Support
 from tiletune.runner.reference.repeats import Neighbour, differing_launches
 from tiletune.runner.reference.tolerance import rounding_error, tolerance
 from tiletune.runner.reference.verify import Verifier
-from tiletune.runner.result import Comparison, Result, Standing, Status
+from tiletune.runner.result import Comparison, Result, Status, TimingReference
 from tiletune.runner.timing import Batch, Timer, anchored_result, drifts
 from tiletune.space.problem import Problem
 
@@ -97,7 +97,7 @@ class Bench:
             results.append(next((r for r in (*checks, on_special) if not r.ok), checks[0]))
         return results
 
-    def trial(self, kernel: Kernel, standing: Standing[Kernel] | None = None) -> Result:
+    def trial(self, kernel: Kernel, standing: TimingReference[Kernel] | None = None) -> Result:
         """Verify a kernel and, if it is right, screen it."""
         self._release_workspaces()
         launch = self.bind(kernel)

@@ -9,7 +9,7 @@ from tiletune.codegen.builder import BuildCounts, Built
 from tiletune.codegen.toolchain import Toolchain
 from tiletune.runner.device import Device
 from tiletune.runner.process.client import Launchable
-from tiletune.runner.result import Comparison, Result, Standing, Status
+from tiletune.runner.result import Comparison, Result, Status, TimingReference
 from tiletune.space.config import Config
 from tiletune.space.problem import Problem
 
@@ -21,7 +21,7 @@ class Evaluator(Protocol):
         """Start to build these, in this order, and return at once."""
 
     def evaluate(
-        self, problem: Problem, config: Config, standing: Standing[Config] | None
+        self, problem: Problem, config: Config, standing: TimingReference[Config] | None
     ) -> tuple[Built, Result]:
         """Build, verify and briefly time a kernel. `standing` is None until one has worked."""
 
@@ -29,7 +29,7 @@ class Evaluator(Protocol):
         """Time configurations that passed `evaluate`, interleaved with the baseline."""
 
 
-class Builds(Protocol):
+class BuildService(Protocol):
     """Builds kernels: a `Builder`, or its counterpart on a cluster."""
 
     toolchain: Toolchain
@@ -41,7 +41,7 @@ class Builds(Protocol):
     def counts(self) -> BuildCounts: ...
 
 
-class Trials(Protocol):
+class TrialRunner(Protocol):
     """Verifies and times kernels on one GPU: a `Worker`, or its counterpart on a cluster."""
 
     device: Device
@@ -49,7 +49,7 @@ class Trials(Protocol):
     def start(self) -> object: ...
 
     def trial(
-        self, problem: Problem, kernel: Launchable, standing: Standing[Launchable] | None
+        self, problem: Problem, kernel: Launchable, standing: TimingReference[Launchable] | None
     ) -> Result: ...
 
     def compare(self, problem: Problem, kernels: Sequence[Launchable]) -> Comparison: ...
@@ -58,7 +58,7 @@ class Trials(Protocol):
 class LiveEvaluator:
     """An `Evaluator` that builds kernels for one GPU, and runs them on it."""
 
-    def __init__(self, builder: Builds, worker: Trials) -> None:
+    def __init__(self, builder: BuildService, worker: TrialRunner) -> None:
         self._builder, self._worker = builder, worker
 
     def prepare(self, configs: Sequence[Config]) -> None:
@@ -67,7 +67,7 @@ class LiveEvaluator:
             self._builder.submit(configs, self._worker.device.capability)
 
     def evaluate(
-        self, problem: Problem, config: Config, standing: Standing[Config] | None
+        self, problem: Problem, config: Config, standing: TimingReference[Config] | None
     ) -> tuple[Built, Result]:
         built = self._built(config)
         if not isinstance(built, Artifact):
@@ -75,7 +75,7 @@ class LiveEvaluator:
         against = None
         if standing is not None:
             anchor = self._launchable(standing.anchor)
-            against = Standing(anchor, standing.anchor_us, standing.best_us)
+            against = TimingReference(anchor, standing.anchor_us, standing.best_us)
         return built, self._worker.trial(problem, self._launchable(config), against)
 
     def compare(self, problem: Problem, configs: Sequence[Config]) -> Comparison:

@@ -77,7 +77,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Standing(Generic[K]):
+class TimingReference(Generic[K]):
     """What a trial is screened against.
 
     Attributes:

@@ -119,11 +119,11 @@ class Family(ABC, Generic[C]):
         """Return a key shared by a kernel's launches that behave alike. The search tries one."""
         return config
 
-    def niche(self, config: C) -> Hashable:
+    def similarity_key(self, config: C) -> Hashable:
         """Return a key shared by kernels that perform alike. The search spreads over these."""
         return config.kernel_name
 
-    def kinship(self, config: C) -> tuple[Any, ...]:
+    def batching_key(self, config: C) -> tuple[Any, ...]:
         """Return a sort key that puts kernels which share template instantiations together."""
         return ()
 

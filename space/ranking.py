@@ -12,7 +12,7 @@ from tiletune.space.family import Family
 from tiletune.space.problem import Problem
 from tiletune.space.target import Hardware
 
-# The model errs in the same way on similar kernels (`Family.niche`), so a shortlist needs variety.
+# The model errs in the same way on similar kernels (`Family.similarity_key`), so a shortlist needs variety.
 # Each similar kernel that ranks higher makes a kernel look slower, by this share of that error.
 CROWDING = 0.08
 
@@ -60,7 +60,7 @@ def _best(
     times = np.array(times_us)
     fastest = np.argsort(times, kind="stable")[: most and 6 * most]
     counters: dict[Hashable, Iterator[int]] = defaultdict(lambda: itertools.count(1))
-    niches = map(space.family.niche, map(configs.__getitem__, fastest.tolist()))
+    niches = map(space.family.similarity_key, map(configs.__getitem__, fastest.tolist()))
     supplied = np.array([next(counters[niche]) for niche in niches])
     crowded = times[fastest] * (1 + CROWDING * space.family.model_error * supplied)
     best = np.lexsort((fastest, crowded))[:most]

@@ -22,7 +22,7 @@ from tiletune.runner.device import Device, NoDevice
 from tiletune.runner.libraries import require_libraries, require_nvrtc
 from tiletune.runner.machine import local_devices
 from tiletune.runner.process.client import Launchable, Worker
-from tiletune.runner.result import Comparison, Result, Standing
+from tiletune.runner.result import Comparison, Result, TimingReference
 from tiletune.space.families import config_from_key, find_family
 from tiletune.space.problem import Problem
 
@@ -161,7 +161,7 @@ def trial(
     request: GpuRequest,
     problem: Problem,
     kernel: Launchable,
-    standing: Standing[Launchable] | None,
+    standing: TimingReference[Launchable] | None,
 ) -> Result:
     """Run `Worker.trial`."""
     worker = _open(session, request)

@@ -11,7 +11,7 @@ from tiletune.runner.cluster import remote
 from tiletune.runner.cluster.connection import ClusterConnection
 from tiletune.runner.cluster.workers import GpuSlot, WorkerRoles
 from tiletune.runner.process.client import Launchable
-from tiletune.runner.result import Comparison, Result, Standing
+from tiletune.runner.result import Comparison, Result, TimingReference
 from tiletune.space.problem import Problem
 
 TRIAL_PRIORITY = 1  # ahead of the builds that are queued on the same worker
@@ -62,7 +62,10 @@ class ClusterWorker:
             self._run(remote.start, [])
 
     def trial(
-        self, problem: Problem, kernel: Launchable, standing: Standing[Launchable] | None = None
+        self,
+        problem: Problem,
+        kernel: Launchable,
+        standing: TimingReference[Launchable] | None = None,
     ) -> Result:
         kernels = [kernel, standing.anchor] if standing else [kernel]
         return self._run(remote.trial, kernels, problem, kernel, standing)

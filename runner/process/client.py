@@ -9,7 +9,7 @@ from tiletune.codegen.artifact import Artifact
 from tiletune.errors import TiletuneError
 from tiletune.runner.device import Device
 from tiletune.runner.process.channel import START_TIMEOUT_S, Channel, ProcessKilled, RequestFailed
-from tiletune.runner.result import Comparison, Result, Standing, Status
+from tiletune.runner.result import Comparison, Result, Status, TimingReference
 from tiletune.space.problem import Problem
 
 TRIAL_TIMEOUT_S = 20.0
@@ -39,7 +39,10 @@ class Worker:
             return self._process
 
     def trial(
-        self, problem: Problem, kernel: Launchable, standing: Standing[Launchable] | None = None
+        self,
+        problem: Problem,
+        kernel: Launchable,
+        standing: TimingReference[Launchable] | None = None,
     ) -> Result:
         """Verify a kernel, and time it briefly if it is right. A fault or hang is a result too."""
         try:

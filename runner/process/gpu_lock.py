@@ -13,7 +13,7 @@ LOCK_FOLDERS = (Path("/tmp"), Path("/dev/shm"))
 
 
 @contextmanager
-def turn_on(device: Device, waiting: Callable[[bool], None] = lambda flag: None) -> Iterator[None]:
+def gpu_lock(device: Device, waiting: Callable[[bool], None] = lambda flag: None) -> Iterator[None]:
     """Hold this GPU's lock. Linux releases it if the holder dies.
 
     `waiting` is called with True when a wait begins, and with False when it ends.

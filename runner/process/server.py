@@ -21,9 +21,9 @@ from tiletune.runner.driver import CudaError
 from tiletune.runner.launch import Kernel, LaunchError
 from tiletune.runner.process.channel import Reply
 from tiletune.runner.process.client import Launchable
-from tiletune.runner.process.gpu_lock import turn_on
+from tiletune.runner.process.gpu_lock import gpu_lock
 from tiletune.runner.reference.kernels import compile_support
-from tiletune.runner.result import Comparison, Result, Standing, Status
+from tiletune.runner.result import Comparison, Result, Status, TimingReference
 from tiletune.space.problem import Problem
 from tiletune.system.processes import parent_connection
 
@@ -44,13 +44,15 @@ class _Server:
             self._bench = None
         self._bench = Bench(self._gpu, problem)
 
-    def trial(self, kernel: Launchable, standing: Standing[Launchable] | None) -> Result:
+    def trial(self, kernel: Launchable, standing: TimingReference[Launchable] | None) -> Result:
         assert self._bench is not None
         started = time.monotonic()
         try:
             opened = None
             if standing is not None:
-                opened = Standing(_open(standing.anchor), standing.anchor_us, standing.best_us)
+                opened = TimingReference(
+                    _open(standing.anchor), standing.anchor_us, standing.best_us
+                )
             result = self._bench.trial(_open(kernel), opened)
         except LaunchError as error:
             result = Result(Status.LAUNCH_FAILED, str(error))
@@ -79,7 +81,7 @@ def main() -> None:
     while True:
         method, arguments = parent.recv()
         try:
-            with turn_on(device, lambda waiting: parent.send((Reply.WAITING, waiting))):
+            with gpu_lock(device, lambda waiting: parent.send((Reply.WAITING, waiting))):
                 reply = Reply.ANSWER, getattr(server, method)(*arguments)
         except TiletuneError as error:
             reply = Reply.ERROR, str(error)

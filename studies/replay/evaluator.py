@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tiletune.codegen.artifact import Artifact, BuildFailure
 from tiletune.codegen.builder import Built
 from tiletune.errors import TiletuneError
-from tiletune.runner.result import Comparison, Result, Standing, Status
+from tiletune.runner.result import Comparison, Result, Status, TimingReference
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Pruning, Space
 from tiletune.space.families import find_family
@@ -74,7 +74,7 @@ class RecordedEvaluator:
         """Nothing is built."""
 
     def evaluate(
-        self, problem: Problem, config: Config, standing: Standing[Config] | None
+        self, problem: Problem, config: Config, standing: TimingReference[Config] | None
     ) -> tuple[Built, Result]:
         trial = self._trials[problem][config.key]
         kernel, result = trial.kernel, trial.result

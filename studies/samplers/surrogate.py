@@ -126,7 +126,7 @@ class Surrogate:
         numbers = [[*map(operator.attrgetter(name), configs)] for name in self._numbers]
         columns = list(np.log2(1 + np.nan_to_num(np.array(numbers, float))))
         columns += [np.array([getattr(c, n) == value for c in configs]) for n, value in self._names]
-        keys = map(self._family.niche, configs)
+        keys = map(self._family.similarity_key, configs)
         columns.append(np.array([self._similar.setdefault(n, len(self._similar)) for n in keys]))
         return np.column_stack(columns).astype(float)
 

@@ -33,7 +33,7 @@ def finalists(history: History) -> list[TrialRecord]:
             break
         if (config := trial.kernel.known_config) is None:
             continue
-        group = (config.family, find_family(config.family).niche(config))
+        group = (config.family, find_family(config.family).similarity_key(config))
         if len(chosen) < count // 2 or group not in groups:
             chosen.append(trial)
             groups.add(group)

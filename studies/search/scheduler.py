@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from threadpoolctl import threadpool_limits
 
 from tiletune.runner.evaluator import Evaluator
-from tiletune.runner.result import Result, Standing
+from tiletune.runner.result import Result, TimingReference
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key
 from tiletune.studies.records import Final, History, KernelRecord
@@ -39,7 +39,7 @@ class _ActiveSearch:
 
     search: Search
     optuna: RoundStudy | None = None
-    standing: Standing[Config] | None = None
+    standing: TimingReference[Config] | None = None
     fastest_us: float | None = None
     round: list[Proposal] = field(default_factory=list)
     converged: bool = False
@@ -55,8 +55,10 @@ class _ActiveSearch:
     def update_best(self, config: Config, result: Result) -> None:
         if result.ok:
             self.fastest_us = min(self.fastest_us or math.inf, result.time_us)
-            old = self.standing or Standing(config, result.score_us, result.score_us)
-            self.standing = Standing(old.anchor, old.anchor_us, min(old.best_us, result.score_us))
+            old = self.standing or TimingReference(config, result.score_us, result.score_us)
+            self.standing = TimingReference(
+                old.anchor, old.anchor_us, min(old.best_us, result.score_us)
+            )
 
 
 def run_searches(

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from tiletune.errors import TiletuneError
 from tiletune.runner.evaluator import Evaluator
-from tiletune.runner.result import Standing
+from tiletune.runner.result import TimingReference
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
 from tiletune.space.families import FAMILIES
@@ -135,8 +135,10 @@ def _wanted(progress: Progress) -> int:
     return 1 if late else RETIMED
 
 
-def _standing(history: History) -> Standing[Config] | None:
+def _standing(history: History) -> TimingReference[Config] | None:
     for trial in history.trials:
         if trial.result.ok and (reference := trial.kernel.known_config):
-            return Standing(reference, trial.result.score_us, history.ranked[0].result.score_us)
+            return TimingReference(
+                reference, trial.result.score_us, history.ranked[0].result.score_us
+            )
     return None

@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tiletune.codegen.cache import Cache
-from tiletune.runner.backends import ClusterSite, Site, require_extra
+from tiletune.runner.backends import DaskBackend, LocalBackend, require_extra
 from tiletune.runner.evaluator import LiveEvaluator
 from tiletune.space.problem import Problem
 from tiletune.space.rules import Rule
@@ -136,10 +136,10 @@ class Run:
 
     def __init__(self, request: Request, progress: Progress, stack: ExitStack) -> None:
         self._request, self._progress, self._stack = request, progress, stack
-        self._site = Site(stack, progress.note)
+        self._backend = LocalBackend(stack, progress.note)
         if request.scheduler is not None:
-            self._site = ClusterSite(stack, progress.note, request.scheduler)
-        self._machine = self._site.machine(request.arch, request.require_gpu, request.device)
+            self._backend = DaskBackend(stack, progress.note, request.scheduler)
+        self._machine = self._backend.machine(request.arch, request.require_gpu, request.device)
         self._spaces, self.refused = find_spaces(request, self._machine)
 
     def require_all(self) -> None:
@@ -149,10 +149,10 @@ class Run:
 
     def execute(self, remarks: Sequence[str] = ()) -> Outcome:
         """Tune, and write the tables. `remarks` are shown after the line that names the GPU."""
-        request, progress, site = self._request, self._progress, self._site
+        request, progress, backend = self._request, self._progress, self._backend
         machine, spaces, cache = self._machine, self._spaces, Cache()
         target, hardware = machine.target, machine.hardware
-        builder = site.builder(cache, *machine.builds_for)
+        builder = backend.builder(cache, *machine.builds_for)
         environment = machine.environment(builder.toolchain)
         database = _database(request.storage, environment, progress, self._stack)
         kinds = "-".join(sorted({problem.kind for problem in spaces}))
@@ -173,14 +173,14 @@ class Run:
             store.mirror(database)
         kernel_hash = partial(builder.kernel_hash, capability=machine.device.capability)
         studies = open_studies(store, spaces, environment, hardware, kernel_hash, progress.note)
-        evaluators = [LiveEvaluator(builder, worker) for worker in site.workers(machine, cache)]
+        evaluators = [LiveEvaluator(builder, worker) for worker in backend.workers(machine, cache)]
         searches = request.strategy.searches(
             spaces, hardware, studies.__getitem__, partial(next_spaces, request)
         )
         others = carry_over(store, spaces, target, evaluators[0], progress)
         run_searches(searches, evaluators, progress)
 
-        other_builder = partial(site.builder, cache, target.capability, None)
+        other_builder = partial(backend.builder, cache, target.capability, None)
         build_for_target(
             [*studies.values(), *others], target, builder, other_builder, progress.note
         )

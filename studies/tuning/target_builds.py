@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tiletune.codegen.artifact import Artifact
 from tiletune.errors import TiletuneError
-from tiletune.runner.evaluator import Builds
+from tiletune.runner.evaluator import BuildService
 from tiletune.space.families import config_from_key
 from tiletune.space.target import Target
 from tiletune.studies.storage.study import Study
@@ -13,8 +13,8 @@ from tiletune.studies.storage.study import Study
 def build_for_target(
     studies: Sequence[Study],
     target: Target,
-    builder: Builds,
-    other_builder: Callable[[], Builds],
+    builder: BuildService,
+    other_builder: Callable[[], BuildService],
     note: Callable[[str], None],
 ) -> None:
     """Store the hash of each winner's build. `other_builder` serves if nvcc lacks the target."""

@@ -11,7 +11,7 @@ from tiletune.errors import TiletuneError
 from tiletune.formats.ownership import not_ours
 from tiletune.formats.run_folder import PREDICTED_FILE, read_winners
 from tiletune.formats.signatures import kind_of
-from tiletune.runner.evaluator import Builds
+from tiletune.runner.evaluator import BuildService
 from tiletune.space.enumeration import Space
 from tiletune.space.problem import Problem
 from tiletune.space.ranking import rank
@@ -29,7 +29,7 @@ def run_without_gpu(
     spaces: Mapping[Problem, Sequence[Space]],
     environment: Mapping[str, str],
     hardware: Hardware,
-    builder: Builds,
+    builder: BuildService,
     capability: int,
 ) -> pa.Table:
     """Add these problems' predicted winners to the folder's table, and return their rows."""
@@ -47,7 +47,10 @@ def run_without_gpu(
 
 
 def predict_winners(
-    spaces: Mapping[Problem, Sequence[Space]], hardware: Hardware, builder: Builds, capability: int
+    spaces: Mapping[Problem, Sequence[Space]],
+    hardware: Hardware,
+    builder: BuildService,
+    capability: int,
 ) -> dict[Problem, KernelRecord]:
     """For each problem, the best-ranked kernel that builds, and does so without spilling."""
     ranked = {problem: rank(legal, hardware, MOST_BUILT) for problem, legal in spaces.items()}

@@ -30,7 +30,7 @@ from runs import (
 
 from tiletune import Problem, TiletuneError
 from tiletune.codegen.cache import Cache
-from tiletune.runner.backends import ClusterSite
+from tiletune.runner.backends import DaskBackend
 from tiletune.space.families import FAMILIES
 
 __all__ = ["database"]
@@ -177,10 +177,10 @@ def assert_trials_overtake_a_build(address, worker):
     quick, _ = FAMILIES["wgmma"].parse({"tile_m": 64, "tile_n": 16, "tile_k": 64})
     slow, _ = FAMILIES["cutlass2x"].parse({"tile": "64x64x32", "warp": "32x32x32", "stages": 11})
     with ExitStack() as stack:
-        site, cache = ClusterSite(stack, print, address), Cache()
-        machine = site.machine("auto", True, None)
-        builder = site.builder(cache, *machine.builds_for)
-        (gpu,) = site.workers(machine, cache)
+        backend, cache = DaskBackend(stack, print, address), Cache()
+        machine = backend.machine("auto", True, None)
+        builder = backend.builder(cache, *machine.builds_for)
+        (gpu,) = backend.workers(machine, cache)
         kernel = builder.submit([quick], 90)[0].result(), quick.launch_options
         (building,) = builder.submit([slow], 90)
         wait_until(lambda: children(worker.pid, "bin/nvcc -std"))[0].suspend()

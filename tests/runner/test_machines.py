@@ -15,6 +15,7 @@ from tiletune.codegen import nvrtc, toolchain
 from tiletune.runner import libraries, rate_probe, rates
 from tiletune.runner.machine import find_machine
 from tiletune.space.families import FAMILIES
+from tiletune.space.rules import broken_rules
 from tiletune.space.target import TARGETS, Hardware
 
 H100 = TARGETS["sm90"].typical
@@ -99,6 +100,10 @@ def test_an_unknown_gpu_does_not_run_its_targets_own_instructions(gpus, capabili
     with gpus("G", capability=capability):
         target = find_machine().target
     assert (target.arch, target.runs_arch_specific) == (arch, runs)
+    family = FAMILIES["cutlass3x"]
+    config, _ = family.parse({"arch": arch})
+    broken = [each.message for each in broken_rules(family.rules, config, target)]
+    assert any(f"cannot run on this sm{capability} GPU" in each for each in broken) != runs
 
 
 def test_an_h20_is_slow_at_arithmetic_but_not_at_streaming(gpus):

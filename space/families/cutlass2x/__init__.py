@@ -87,7 +87,7 @@ class Cutlass2x(Family[Cutlass2xConfig]):
     ) -> dict[str, Value]:
         return cost.guess_launch(config, problem, hardware)
 
-    def niche(self, config: Cutlass2xConfig) -> Hashable:
+    def similarity_key(self, config: Cutlass2xConfig) -> Hashable:
         return config.output_tile, config.stream_k
 
     def parse(self, keys: Mapping[str, object]) -> tuple[Cutlass2xConfig, Target]:

@@ -66,10 +66,10 @@ class Cutlass3x(Family[Cutlass3xConfig]):
     ) -> dict[str, Value]:
         return cost.guess_launch(config, problem, hardware)
 
-    def niche(self, config: Cutlass3xConfig) -> Hashable:
+    def similarity_key(self, config: Cutlass3xConfig) -> Hashable:
         return config.output_tile, config.tile_scheduler
 
-    def kinship(self, config: Cutlass3xConfig) -> tuple[Any, ...]:
+    def batching_key(self, config: Cutlass3xConfig) -> tuple[Any, ...]:
         """Sort by types and then by tile, which decide most of CuTe's layouts."""
         outputs = config.dtype_c, config.fuses, config.has_source
         tile = config.tile_n, config.tile_m, config.main_loop

@@ -112,7 +112,7 @@ class Wgmma(Family[WgmmaConfig]):
             hint = int(most <= rows)  # it marks all weights, or none
         return min(config.raster, down), hint, persistent, config.dependent_launch
 
-    def niche(self, config: WgmmaConfig) -> Hashable:
+    def similarity_key(self, config: WgmmaConfig) -> Hashable:
         return config.exchange, config.tile_m, config.split_k, config.pingpong, config.sharers > 1
 
     def parse(self, keys: Mapping[str, object]) -> tuple[WgmmaConfig, Target]:

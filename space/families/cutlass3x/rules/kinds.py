@@ -4,7 +4,7 @@ from tiletune.space.elements import FP8, type_clash
 from tiletune.space.families.cutlass3x.config import SCHEDULES, WrittenConfig
 from tiletune.space.families.cutlass3x.config import Cutlass3xConfig as Config
 from tiletune.space.rules import is_power_of_two, rule
-from tiletune.space.target import Target, nearest_target
+from tiletune.space.target import Target
 
 
 @rule
@@ -32,8 +32,7 @@ def target_runs_the_tag(config: Config, target: Target) -> str | None:
     """Each builder uses instructions that neither older nor newer GPUs have (arch/config.h)."""
     if config.arch_tag != target.arch:
         return f"a 3.x kernel for {config.arch_tag} runs only there, not on {target.arch}"
-    gpu = nearest_target(target.timed_on) if target.timed_on else None
-    if gpu and gpu.arch != config.arch_tag and config.arch_tag in SCHEDULES:
+    if not target.runs_arch_specific and config.arch_tag in SCHEDULES:
         return f"a 3.x kernel for {config.arch_tag} cannot run on this sm{target.timed_on} GPU"
     return None
 
