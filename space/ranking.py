@@ -12,7 +12,7 @@ from tiletune.space.family import Family
 from tiletune.space.problem import Problem
 from tiletune.space.target import Hardware
 
-# The model errs in the same way on similar kernels (`Family.similarity_key`), so a shortlist needs variety.
+# The model errs in the same way on similar kernels, so a shortlist needs variety.
 # Each similar kernel that ranks higher makes a kernel look slower, by this share of that error.
 CROWDING = 0.08
 
