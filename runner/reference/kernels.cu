@@ -296,21 +296,25 @@ extern "C" __global__ void checksum(Checksum c) {
   add_warp(c.total, sum);
 }
 
+constexpr int kPulseClocks = 1 << 14;
+
 struct Contend {
   const volatile int *stop;
   u64 duration_ns;
 };
 
-// Keeps a multiprocessor's shared-memory pipe full of bank conflicts, so that the loads and stores
-// of a kernel beside it take far longer than usual. It is small, to fit beside most kernels.
+// Fills a multiprocessor's shared-memory pipe with bank conflicts, so that the loads and stores of
+// a kernel beside it take far longer than usual. It rests half of the time, or that kernel would
+// hardly advance; and it is small, to fit beside most kernels.
 extern "C" __global__ void contend(Contend c) {
   __shared__ uint4 lines[8][8];
   unsigned address = unsigned(__cvta_generic_to_shared(&lines[threadIdx.x % 8][threadIdx.x / 8 % 4]));
   u64 start, now;
   asm volatile("mov.u64 %0, %globaltimer;" : "=l"(start));
   do {
+    while (clock() & kPulseClocks) __nanosleep(200);
 #pragma unroll
-    for (int i = 0; i < 64; ++i) {
+    for (int i = 0; i < 16; ++i) {
       asm volatile("st.volatile.shared.v4.u32 [%0], {%0, %0, %0, %0};" ::"r"(address) : "memory");
     }
     asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));

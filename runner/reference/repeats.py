@@ -14,7 +14,7 @@ from tiletune.runner.reference.kernels import THREADS, Checksum, Contend, Suppor
 
 FEWEST_LAUNCHES, MOST_LAUNCHES = 2, 32  # alone, and as many again in company
 BUDGET_US = 1000.0  # for those alone; a long launch has many tiles, each a chance to fail
-CONTENTION = 2.0  # the neighbour's time, as a multiple of theirs. A kernel that does not fit waits
+CONTENTION = 3.0  # the neighbour's time, as a multiple of theirs. A kernel that does not fit waits
 NEIGHBOUR_SMEM_BYTES = 2048  # with the 1 KiB that the driver adds to each block
 _ALL_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100
 
@@ -26,7 +26,9 @@ class Neighbour:
         self._support, self._stream = support, Stream(support.device.ordinal)
         self._stop = Memory().allocate(4)
         self._function = support.function("contend")
-        call("cuFuncSetAttribute", self._function, *_ALL_SHARED)  # or no large kernel would fit
+        # Kernels share a multiprocessor only if they split its L1 and shared memory alike.
+        for name in ("contend", "checksum"):
+            call("cuFuncSetAttribute", support.function(name), *_ALL_SHARED)
 
     def run_beside(self, graph: Graph, most_us: float) -> None:
         """Replay a graph on the main stream while the neighbour runs, and wait for both."""

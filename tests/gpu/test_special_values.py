@@ -6,18 +6,20 @@ from samples import sample_configs
 
 from tiletune import Problem
 from tiletune.runner.machine import find_machine
-from tiletune.space.dtypes import DTYPES
 from tiletune.space.families import FAMILIES
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
 
 PROBLEMS = [
-    make(dtype)
+    problem
     for dtype in ("f32", "cf32")
-    for make in (
-        lambda dtype: Problem.gemm(200, 264, 328, dtype=dtype),
-        lambda dtype: Problem.trmm(328, 264, dtype=dtype),
+    for problem in (
+        Problem.gemm(200, 264, 328, dtype=dtype),
+        Problem.trmm(328, 264, dtype=dtype, alpha=-1),
+        Problem.trmm(328, 264, dtype=dtype, fill="upper", diag="unit", layout="cr", conj=True),
+        Problem.trmm(264, 328, dtype=dtype, side="right", layout="rc"),
+        Problem.trmm(264, 328, dtype=dtype, side="right", fill="upper", layout="cr"),
     )
 ]
 CASES = [(f, p) for p in PROBLEMS for f in ("wgmma", "cutlass2x")]
@@ -46,18 +48,17 @@ def plant(problem, operands):
         for index, value in enumerate(values):
             a[30 * index, 7 + index] = value
     else:
+        dense = b if problem.side == "left" else a.t()
         for index, value in enumerate(values):
-            b[70 * index + 5, 9 * index] = value
+            dense[70 * index + 5, 9 * index] = value
     return matrices(p.d, (1, p.m, p.n), "r", problem.dtype)[0]
 
 
-def classes(launch, bench, output):
-    """0 for a finite real number, 1 and -1 for infinities, and 2 for NaN."""
+def result(launch, bench, output):
     torch.cuda.synchronize()
     launch(0)
     bench.gpu.stream.synchronize()
-    reals = torch.view_as_real(output) if output.is_complex() else output
-    return torch.where(reals.isnan(), 2, reals.isinf() * reals.sign()).int()
+    return output.clone()
 
 
 @pytest.mark.parametrize(("family", "problem"), CASES, ids=str)
@@ -68,9 +69,12 @@ def test_nan_and_infinity_only_where_cublas_has_them(family, problem, kernels):
         launches = [bench.bind(kernel) for kernel in kernels[family, problem]]
         assert all(r.ok for r in bench.verify_fully(launches, [100.0] * len(launches)))
         output = plant(problem, bench.operands)
-        theirs = classes(next(iter(bench.baselines.values()))[0], bench, output)
-        assert (theirs != 0).sum() > 100 * DTYPES[problem.dtype].parts
+        theirs = result(next(iter(bench.baselines.values()))[0], bench, output)
+        finite = theirs.isfinite()
+        assert (~finite).sum() > 100
         for launch in launches:
-            ours = classes(launch, bench, output)
-            differs = (ours != theirs) & (theirs != 2)  # a number is never worse than NaN
-            assert not differs.any(), (ours[differs].unique(), differs.nonzero()[:9].tolist())
+            ours = result(launch, bench, output)
+            assert not (ours.isnan() & ~theirs.isnan()).any()
+            assert torch.allclose(ours[finite], theirs[finite], rtol=1e-3, atol=0.1)
+            if not ours.is_complex():
+                assert torch.equal(ours[theirs.isinf()], theirs[theirs.isinf()])

@@ -21,7 +21,7 @@ struct KernelInfo {
   int widths;        // of mma_b's tile, each with its own tensor map
   int staged_store;
   int splits_f32;    // mma_b is first split into two tf32 matrices in the workspace
-  int grouped, has_bias, has_source, has_scales;
+  int triangular, grouped, has_bias, has_source, has_scales;
 };
 
 // In the workspace, for the dynamic scheduler.

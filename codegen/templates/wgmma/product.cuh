@@ -116,11 +116,22 @@ extern "C" __global__ void __launch_bounds__(kSplitThreads)
 {{ name }}_split(const SplitParameters job) {
   split_mma_b(job);
 }
+{% if config.problem == "trmm" %}
+
+{% include "common/triangle_repair.h" %}
+
+{% include "common/triangle_repair.cuh" %}
+
+extern "C" __global__ void {{ name }}_repair(TriangleRepair job) {
+  job.low_k = kKeepsLowK, job.unit = kUnitDiagonal;
+  repair_triangle<1>(job);
+}
+{% endif %}
 {% endif %}
 
 extern "C" {
 __device__ KernelInfo {{ name }}_info = {
     kThreads, {{ config.smem_bytes }}, kSize, sizeof(Output), kTileM, kTileN, kTileK,
     kClusterM, kClusterN, kSplitK, kExchange, kMmaAKMajor, {{ config.k_major[1] | lower }}, kWidths,
-    {{ config.staged_store | lower }}, kPartsB == 2, kGrouped, kHasBias, kHasSource, kHasScales};
+    {{ config.staged_store | lower }}, kPartsB == 2, kTriangular, kGrouped, kHasBias, kHasSource, kHasScales};
 }
