@@ -19,13 +19,13 @@ class DynamicScheduler {
   static DEVICE void open_early(TileCounter &counter) { open(counter), sign_off(counter); }
 
   DEVICE void leave(TileCounter &counter) const {
-    if (fetches()) open(counter), sign_off(counter);
+    if (Cluster::rank() == 0) open(counter), sign_off(counter);
   }
 
   // Does not wait for the number. Every round but the first has one.
   DEVICE void fetch(TileCounter &counter, u32 round) {
+    if (Cluster::rank() == 0 && round == 1) open(counter);
     if (!fetches()) return;
-    if (round == 1) open(counter);
     asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], 1;"
                  : "=r"(fetched_)
                  : "l"(&counter.next_tile));
@@ -67,25 +67,28 @@ class DynamicScheduler {
   static DEVICE bool fetches() { return Cluster::rank() == 0 && lane() == 0; }
 
   // The workspace may hold anything, and clearing it before the launch would cost 1 to 2 us. So
-  // whichever thread finds the counter closed clears it. Others wait only for that thread, which is
+  // whichever warp finds the counter closed clears it. Others wait only for that warp, which is
   // running, and never for a block that the GPU has yet to start.
+  //
+  // The whole warp loops: after a loop of one lane, ptxas keeps nothing in uniform registers.
   static DEVICE void open(TileCounter &counter) {
-    while (true) {
-      u64 mark;
+    u64 mark = 0;
+    do {
+      if (lane() != 0) continue;
       asm volatile("ld.acquire.gpu.global.u64 %0, [%1];"
-                   : "=l"(mark)
-                   : "l"(&counter.mark)
-                   : "memory");
-      if (mark == kOpen) return;
-      if (mark != kOpening && atomicCAS(&counter.mark, mark, kOpening) == mark) break;
-    }
-    counter.next_tile = counter.left = 0;
-    asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(&counter.mark), "l"(kOpen) : "memory");
+                   : "=l"(mark) : "l"(&counter.mark) : "memory");
+      if (mark == kOpen || mark == kOpening) continue;
+      if (atomicCAS(&counter.mark, mark, kOpening) != mark) continue;
+      counter.next_tile = counter.left = 0, mark = kOpen;
+      asm volatile("st.release.gpu.global.u64 [%0], %1;"
+                   ::"l"(&counter.mark), "l"(mark) : "memory");
+    } while (!__any_sync(~0u, mark == kOpen));
   }
 
   // Each cluster signs off once, and so does the early opener. The last one wipes the mark, which
   // therefore exists only while a launch runs.
   static DEVICE void sign_off(TileCounter &counter) {
+    if (lane() != 0) return;
     u32 before;
     asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
                  : "=r"(before) : "l"(&counter.left) : "memory");
