@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tiletune.errors import TiletuneError
     from tiletune.export.bundle import export_bundle
-    from tiletune.serving.table import Table, load
     from tiletune.space.families.custom import add_family
     from tiletune.space.problem import Problem
     from tiletune.space.rules import problem_rule, rule
     from tiletune.studies.tuning.run import TuneResult, tune
+    from tiletune.table import Table, load
 
 __version__ = "0.2.0"
 __all__ = [
@@ -32,12 +32,12 @@ __all__ = [
 
 _HOMES = {
     "Problem": "space.problem",
-    "Table": "serving.table",
+    "Table": "table",
     "TiletuneError": "errors",
     "TuneResult": "studies.tuning.run",
     "add_family": "space.families.custom",
     "export_bundle": "export.bundle",
-    "load": "serving.table",
+    "load": "table",
     "problem_rule": "space.rules",
     "rule": "space.rules",
     "tune": "studies.tuning.run",

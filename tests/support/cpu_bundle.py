@@ -13,7 +13,7 @@ from tiletune.serving.dispatcher import BY_NAME, OUTCOMES, Dispatcher
 from tiletune.serving.library import Plan
 from tiletune.serving.pytorch import eager
 from tiletune.serving.pytorch.infer_problem import DTYPES
-from tiletune.serving.table import Table
+from tiletune.table import Table
 
 _TORCH_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
 _numbers = itertools.count()
