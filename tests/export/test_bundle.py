@@ -128,7 +128,7 @@ def test_any_damaged_or_missing_file_is_named(bundle):
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"format_version": 2}, "format version 2, and this tiletune reads 1"),
+        ({"format_version": 2}, "format version 2, and this tiletune reads up to 1; upgrade"),
         ({"sha256": {}}, "does not list best.parquet"),
         ({"sha256": {"../best.parquet": ""}}, "no file of a bundle"),
         ({"sha256": []}, "not a bundle's manifest"),
