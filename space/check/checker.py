@@ -22,6 +22,7 @@ class Checker:
         note: Returns something worth knowing about a legal configuration, or None.
         templates: A pattern for the names of the C++ templates that `read_types` looks at.
         read_types: Picks the family's kernels from a text's instantiations, and reads their keys.
+        read_aliases: Reads the aliases of a text that has no kernel, by their usual names.
         read_name: Reads a kernel's name from CUTLASS's profiler, if it is one of this family's.
     """
 
@@ -33,4 +34,5 @@ class Checker:
     read_types: Callable[[list[Instantiation]], Iterable[tuple[Instantiation, Reading]]] = (
         lambda found: ()
     )
+    read_aliases: Callable[[Mapping[str, Instantiation]], list[Reading]] = lambda aliases: []
     read_name: Callable[[str], Reading | None] = lambda name: None

@@ -1,16 +1,20 @@
 """Finds the kernels in pasted text: C++, a compiler's messages, and the profiler's kernel names."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from tiletune.errors import TiletuneError
+from tiletune.space.check.assertions import explain
 from tiletune.space.check.cpp.diagnostics import split_log
-from tiletune.space.check.cpp.instantiations import MOST_INSTANTIATIONS, Instantiations
+from tiletune.space.check.cpp.instantiations import Instantiations, refuse_too_many
+from tiletune.space.check.cpp.preprocessing import expand_macros, select_branches, strip_markup
 from tiletune.space.check.cpp.terms import Instantiation
 from tiletune.space.check.reading import KERNEL, Reading
 from tiletune.space.families import FAMILIES
 
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*[mK]|[\u200b\ufeff]")  # colours, and marks from web pages
+_FROM_THE_WEB = {"\xa0": " ", "\u2026": "...", "&lt;": "<", "&gt;": ">"}
+_SENTENCE = re.compile(rb"(?m)^```|^(?!static|inline)[A-Za-z]+( [A-Za-z]+,?){2,}[.:]?$")
 _INNER_NOTE = (
     "the error hides your arguments behind aliases, so this reads CUTLASS's inner GEMM, in which "
     "a column-major output exchanges A and B. Give the source too for an answer in your own terms"
@@ -18,27 +22,44 @@ _INNER_NOTE = (
 
 
 def read_pasted(text: str) -> tuple[list[Reading], str | None]:
-    """Return each distinct kernel of a text, and the first error that it reports in CUTLASS.
+    """Return each distinct kernel of a text, and the most telling error that it has in CUTLASS.
 
     Raises:
         TiletuneError: The text has no kernel.
     """
-    text = _INVISIBLE.sub("", text).replace("\xa0", " ")
+    text = _INVISIBLE.sub("", text)
+    for written, meant in _FROM_THE_WEB.items():
+        text = text.replace(written, meant)
     log = split_log(text.encode(errors="replace"))
-    patterns = [family.checker.templates for family in FAMILIES.values()]
-    found = Instantiations(log, "|".join(filter(None, patterns)))
-    written = [reading for each in found.in_source() for reading in _read(each)]
-    distinct = {repr((r.keys, r.unread, r.faults, r.line)): r for r in written}
-    written = sorted(distinct.values(), key=lambda reading: reading.line)
-    readings = written + _new_kernels(list(_read(found.in_messages())), written)
-    if not written and all(reading.unread for reading in readings):
+    templates = "|".join(filter(None, (family.checker.templates for family in FAMILIES.values())))
+    # The rest of a long build log is slow to parse, and holds nothing.
+    has_code = re.search(rb"using|typedef|#define|(%s)\s*<" % templates.encode(), log.source)
+    source, is_report = strip_markup(log.source if has_code else b""), _SENTENCE.search(log.source)
+    distinct: dict[str, Reading] = {}
+    for version in dict.fromkeys(select_branches(source, guess) for guess in (True, False)):
+        found = Instantiations(expand_macros(version), templates, bool(is_report))
+        for reading in (reading for each in found.in_source() for reading in _read(each)):
+            distinct[repr((reading.keys, reading.unread, reading.faults, reading.line))] = reading
+    in_source = sorted(distinct.values(), key=lambda reading: reading.line)
+    mentioned = list(_read(found.in_messages(log.mentions(templates))))
+    readings = in_source + _new_kernels(mentioned, in_source)
+    if not in_source and all(reading.unread for reading in readings):
         readings += _read_names(text)
+    if not readings:
+        aliases = found.aliases()
+        readings = [each for f in FAMILIES.values() for each in f.checker.read_aliases(aliases)]
+
+    errors = log.library_errors()
+    error = next(filter(explain, errors), next(iter(errors), None))
+    if error and explain(error) and not readings:
+        why = "the error does not show the kernel's arguments; paste its source too"
+        readings = [Reading("error", errors[error], unread={KERNEL: why})]
     if not readings:
         raise TiletuneError(
             "the text has no device::Gemm<...>, other CUTLASS 2.x GEMM, CollectiveBuilder<...> or "
             "profiler's kernel name; paste one with its `using` lines, or give KEY=VALUE words"
         )
-    return readings, log.library_error
+    return readings, error
 
 
 def _read(found: list[Instantiation]) -> Iterator[Reading]:
@@ -76,7 +97,7 @@ def _new_kernels(mentioned: list[Reading], written: list[Reading]) -> list[Readi
     return [] if written else best[:1]
 
 
-def _read_names(text: str) -> Iterable[Reading]:
+def _read_names(text: str) -> list[Reading]:
     names: dict[str, int] = {}
     for number, line in enumerate(text.split("\n"), 1):
         for name in re.findall(r"\bcutlass(?:3x)?_\w{10,300}", line):
@@ -86,6 +107,5 @@ def _read_names(text: str) -> Iterable[Reading]:
         for reading in filter(None, (f.checker.read_name(name) for f in FAMILIES.values())):
             reading.line = number
             readings.append(reading)
-        if len(readings) > MOST_INSTANTIATIONS:
-            raise TiletuneError(f"the text names over {MOST_INSTANTIATIONS:,} kernels; paste fewer")
+        refuse_too_many(len(readings))
     return readings

@@ -3,18 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tiletune.space.check.cpp.library import UNBOUND, element_of
-from tiletune.space.check.cpp.terms import Term, as_term
+from tiletune.space.check.cpp.library import CUDA_HALVES, UNBOUND, element_of
+from tiletune.space.check.cpp.terms import Value, as_term
 from tiletune.space.elements import ELEMENTS
 from tiletune.space.keys import spell_extents
 from tiletune.space.rules import Reason
 
 KERNEL = "the kernel"  # in `Reading.unread`, for a reason that rules out any verdict
-LAYOUTS = {"RowMajor": "row", "ColumnMajor": "col"}
-OP_CLASS_NAMES = {
-    "OpClassTensorOp": "tensorop",
-    "OpClassSimt": "simt",
-    "OpClassWmmaTensorOp": "wmma",
+# For each key that is a choice, CUTLASS's names for its values and ours.
+CHOICES: dict[str, Mapping[str, str]] = {
+    **{f"layout_{x}": {"RowMajor": "row", "ColumnMajor": "col"} for x in "abc"},
+    "op_class": {
+        "OpClassTensorOp": "tensorop",
+        "OpClassSimt": "simt",
+        "OpClassWmmaTensorOp": "wmma",
+    },
 }
 
 
@@ -40,34 +43,41 @@ class Reading:
     is_inner: bool = False
     is_other_kind: bool = False
 
-    def put(self, key: str, found: object, value: Term | int, expected: str) -> None:
-        """Set a key, or if `found` is None, record that the argument `value` was not understood."""
-        if found is not None:
+    def take(self, key: str, value: Value, choices: Mapping[str, Mapping[str, str]]) -> None:
+        """Set a key from a template argument, or record that the argument was not understood."""
+        term = as_term(value)
+        found: object
+        if key in choices:
+            found, covered = choices[key].get(term.name), ", ".join(choices[key])
+        elif key.startswith(("dtype", "epilogue_")):
+            found, covered = element_of(term) or CUDA_HALVES.get(term.name), ", ".join(ELEMENTS)
+            if term.name in CUDA_HALVES:
+                self.refuse(f"{key}'s name", term, "half_t and bfloat16_t, and not CUDA's own")
+        elif key in ("tile", "warp", "instruction", "cluster"):
+            sides = [side for side in term.args if isinstance(side, int)]
+            kinds = ("Shape", "tuple") if "api" in self.keys else ("GemmShape",)
+            whole = term.name in kinds and len(sides) == len(term.args) == 3
+            found, covered = spell_extents(sides) if whole else None, f"{kinds[0]}<M, N, K>"
+        else:
+            found, covered = value if isinstance(value, int) else None, "whole numbers"
+        if found is None:
+            self.refuse(key, term, covered)
+        else:
             self.keys[key] = found
-            return
+
+    def fault(self, rule: str, message: str) -> None:
+        self.faults.append(Reason(rule, message))
+
+    def refuse(self, what: str, value: Value, covered: str) -> None:
+        """Record that the argument `value` was not understood."""
         term = as_term(value)
         if unbound := [part.name for part in term.parts() if part.owner == UNBOUND]:
             why = f"depends on the parameter {unbound[0]}; paste a line that instantiates it too"
-        elif term.is_from_cutlass and "Shape" not in term.name:
-            why = f"is {str(term)[:80]!r}; the rules cover {expected}"
+        elif term.name in CUDA_HALVES or (term.is_from_cutlass and "Shape" not in term.name):
+            why = f"is {str(term)[:80]!r}; the rules cover {covered}"
         else:
             why = (
                 f"is {str(term)[:80]!r}. If that is an alias or uses one, paste its definition "
-                f"too; the rules cover {expected}"
+                f"too; the rules cover {covered}"
             )
-        self.unread.setdefault(key, f"{key} {why}")
-
-    def choice(self, key: str, value: Term | int, meanings: Mapping[str, object]) -> None:
-        self.put(key, meanings.get(as_term(value).name), value, ", ".join(meanings))
-
-    def element(self, key: str, value: Term | int) -> None:
-        self.put(key, element_of(value), value, ", ".join(ELEMENTS))
-
-    def number(self, key: str, value: Term | int) -> None:
-        self.put(key, value if isinstance(value, int) else None, value, "whole numbers")
-
-    def shape(self, key: str, value: Term | int, *templates: str) -> None:
-        term = as_term(value)
-        sides = [side for side in term.args if isinstance(side, int)]
-        whole = term.name in templates and len(sides) == len(term.args) == 3
-        self.put(key, spell_extents(sides) if whole else None, term, f"{templates[0]}<M, N, K>")
+        self.unread.setdefault(what, f"{what} {why}")

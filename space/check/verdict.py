@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tiletune.errors import TiletuneError
+from tiletune.space.check.assertions import explain
 from tiletune.space.check.fixes import nearest_legal
 from tiletune.space.check.reading import KERNEL, Reading
 from tiletune.space.config import Config, Value
@@ -64,7 +65,7 @@ def check_reading(reading: Reading, overrides: Mapping[str, object]) -> Verdict:
     """Judge a pasted kernel. `overrides` replace its keys, and supply those that were not read."""
     keys = {**reading.keys, **overrides}
     unread = {key: why for key, why in reading.unread.items() if key not in overrides}
-    if KERNEL in unread or "arch" in unread:
+    if KERNEL in unread:
         return Verdict(None, [], unread=[*dict.fromkeys(unread.values())])
     try:
         if unread:
@@ -74,7 +75,17 @@ def check_reading(reading: Reading, overrides: Mapping[str, object]) -> Verdict:
     except TiletuneError as error:  # such as a tile of 0 rows
         named_family(keys).checker.parse({"api": keys.get("api"), **overrides})
         return Verdict(None, [], unread=[str(error)])
-    return Verdict(verdict.config, reading.faults + verdict.reasons) if reading.faults else verdict
+    return Verdict(None, reading.faults + verdict.reasons) if reading.faults else verdict
+
+
+def weigh_error(verdicts: list[Verdict], error: str) -> list[Verdict]:
+    """Account for a compiler's error inside CUTLASS, if no verdict explains it."""
+    if all(verdict.legal for verdict in verdicts):
+        doubt = f"no rule explains the compiler's {error}"
+        return [replace(verdict, unread=[doubt]) for verdict in verdicts]
+    if len(verdicts) == 1 and not verdicts[0].reasons and (reason := explain(error)):
+        return [replace(verdicts[0], reasons=[reason])]
+    return verdicts
 
 
 def _judge_without(keys: Mapping[str, object], unread: Collection[str]) -> list[Reason]:
@@ -84,6 +95,8 @@ def _judge_without(keys: Mapping[str, object], unread: Collection[str]) -> list[
     checker = named_family(keys).checker
     whole, target = checker.parse(keys)
     hidden = {form.format(key) for key in unread for form in _FIELD_FORMS}
+    if "arch" in unread:
+        hidden, target = {*hidden, "arch_tag"}, object.__new__(type(target))
     config = object.__new__(type(whole))
     vars(config).update({k: v for k, v in whole.values().items() if k not in hidden})
     reasons = []

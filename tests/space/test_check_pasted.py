@@ -20,6 +20,8 @@ from tiletune.space.families import FAMILIES, parse_config
 from tiletune.space.target import TARGETS
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples/check").glob("*.cu"))
+TAIL = ", LinearCombination<float, 4>, GemmIdentityThreadblockSwizzle<>, 3"
+DEFAULTS = "DefaultGemmConfiguration<OpClassTensorOp, Sm80, half_t, half_t, float, float>"
 
 
 def gemm(element="half_t", tile="GemmShape<128, 128, 32>", rest="", template="Gemm"):
@@ -106,6 +108,18 @@ def tiles(text):
             "} template <int M> void outer() { inner<GemmShape<M, 128, 32>>(); }"
             "int main() { outer<64>(); }",
         ),
+        ("#define TILE(m, k) GemmShape<m, 2 * (m), k>", "TILE(64, 32)", ""),
+        (
+            "#define WIDE 0\n#if WIDE\nusing T = int;\n#else\nusing T = GemmShape<64, 128, 32>;"
+            "\n#endif",
+            "T",
+            "",
+        ),
+        (
+            "My device::Gemm<...> fails.\n...\nusing T = GemmShape&lt;64, 128, 32&gt;;",
+            "T",
+            "\u2026",
+        ),
         (
             "Hi, it doesn't build (on an A10, \"CUDA 12:\n```cpp\nusing T = GemmShape<64, 128, 32>;"
             "\n```\nI'm using this kernel {sic:\n```",
@@ -133,6 +147,10 @@ def test_each_kernel_has_its_own_verdict_and_line(tmp_path):
         "using E = half_t;\nusing G = {};\nIt fails once I write `using E = float;`",
         "#ifdef HALF\nusing E = half_t;\n#else\nusing E = float;\n#endif\nusing G = {};",
         "using E = half_t;\nusing G = {0};\nand then\nusing E = float;\nusing G = {0};",
+        "void f() {{ using E = half_t; using G = {}; }}\nIt fails with\nusing E = float;",
+        "using E = half_t;\nusing G = {};\nIt fails with `E = cutlass::float_e4m3_t`.",
+        "#define RUN(E) \\\n  {{ using G = {}; }}\nvoid f() {{\nRUN(half_t);\nRUN(float);\n}}",
+        "using E =\n#if SMALL\nhalf_t\n#else\nfloat\n#endif\n;\nusing G = {};",
         "template <class E> struct R {{ using G = {}; }}; R<half_t> a; R<float> b;",
     ],
 )
@@ -155,6 +173,13 @@ def test_every_meaning_of_an_alias_is_judged(form):
             f"template <> struct Of<float> {{ using T = int; }}; using G = {gemm('Of<Lost>::T')};",
             "dtype_a is 'Of<...>::T'",
         ),
+        (gemm(rest=", ..."), "`...` stands for some arguments"),
+        (gemm(rest=f"{TAIL}, 8, 8, OpMultiplyAdd"), "a flag is 'OpMultiplyAdd'"),
+        (gemm(tile=f"{DEFAULTS.replace('TensorOp', 'Simt')}::ThreadblockShape"), "tile is"),
+        (gemm(tile=f"{DEFAULTS}::WarpShape"), "tile is"),
+        (hopper().replace("Sm90", "Sm100", 1), "the epilogue has arch sm100"),
+        (hopper().replace("typename Store::SharedStorage", "Other"), "stages is"),
+        (hopper().replace("half_t, RowMajor, 8, ", "", 1).split("using K")[0], "lacks some"),
         (hopper(stages="Stages"), "stages is 'Stages'"),
         (hopper(store="TmaWarpSpecializedCooperative, MyFusion"), "the fusion is 'MyFusion'"),
         (hopper().replace("using Store", "using Other"), "the epilogue is 'Store'"),
@@ -173,6 +198,21 @@ def test_text_is_read_however_it_was_saved(encoding):
     assert [(each["line"], each["legal"]) for each in verdicts(text.encode(encoding))] == [
         (3, True)
     ]
+
+
+@pytest.mark.parametrize("margin", ["{:3}  ", "{}: ", "{:4} | ", "src/a.cu:{}:", "> ", "+"])
+def test_margins_are_not_code(margin):
+    lines = textwrap.dedent(hopper()).strip().split("\n")
+    text = "\n".join(margin.format(number) + line for number, line in enumerate(lines, 8))
+    assert [(each["line"], each["legal"]) for each in verdicts(text)] == [(7, True)]
+
+
+def test_a_patch_is_read_as_applied():
+    assert tiles(gemm(tile="\n-  GemmShape<1, 2, 3>\n+  GemmShape<64, 128, 32>\n")) == ["64x128x32"]
+
+
+def test_a_first_argument_may_be_a_template():
+    assert tiles(gemm("complex<float>")) == ["128x128x32"]
 
 
 def test_another_kind_of_kernel_is_named_and_leaves_the_status_alone():
@@ -195,7 +235,22 @@ def test_a_key_supplies_an_argument_that_was_not_read():
         (gemm(rest=", LinearCombinationRelu<float, 3>"), "output_vector_exists"),
         (gemm(tile="GemmShape<96, 128, 32>", rest=", MyEpilogue"), "warps_divide_tile"),
         (gemm(rest=", LinearCombination<float, 4>, ThreadblockSwizzleStreamK"), "schedule_applies"),
+        (gemm(rest=TAIL, template="GemmBatched"), "swizzle_suits_the_kernel"),
+        (gemm(rest=TAIL.replace("Identity", "Horizontal")), "swizzle_suits_the_kernel"),
+        (gemm(rest=f"{TAIL}, {DEFAULTS}::kAlignmentA"), None),
+        (gemm(tile="GemmShape<96, 128, 32>", rest=", ..."), "warps_divide_tile"),
+        (gemm("half"), "instruction_exists"),
+        ("device::Gemm<half, RowMajor, half, RowMajor, half, RowMajor>", None),
+        (
+            "using ThreadblockShape = GemmShape<96, 64, 32>;"
+            "using WarpShape = GemmShape<64, 64, 32>;"
+            "using InstructionShape = GemmShape<16, 8, 16>;",
+            "warps_divide_tile",
+        ),
         (hopper(), None),
+        (hopper().replace("::CollectiveOp", "", 1), "kernel_takes_collectives"),
+        (hopper().replace("int, int, int", "int, int"), "problem_shape_suits_the_kernel"),
+        (hopper().replace("Store>;", "DefaultEpilogue<A, B>>;"), "epilogue_suits_the_schedule"),
         (hopper().replace("RowMajor", "Stride<int64_t, Int<1>, Int<0>>"), None),
         (
             hopper(tile="decltype(make_shape(Int<64>{}, _128{}, _64{}))"),
@@ -256,6 +311,14 @@ def test_an_error_shows_the_faults_of_a_built_main_loop():
     )
     assert found["reasons"][0]["rule"] == "tile_m_suits_the_schedule"
     assert (found["keys"]["layout_a"], found["keys"]["layout_b"]) == ("row", "col")
+
+
+@pytest.mark.parametrize("backtrace", ["", NVCC.replace("=float", "=Hidden")])
+def test_an_assertion_names_its_rule_where_the_arguments_are_hidden(backtrace):
+    assertion = 'static assertion failed with "Number of iterations must be non-zero"'
+    log = ERROR.replace("incomplete type is not allowed", assertion) + backtrace
+    (found,) = verdicts(log)
+    assert (found["legal"], found["reasons"][0]["rule"]) == (False, "threads_share_copies")
 
 
 def test_a_kernel_that_failed_to_compile_is_not_called_legal():

@@ -6,7 +6,7 @@ import json as json_module
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -79,13 +79,12 @@ def _sort_words(words: list[str]) -> tuple[list[tuple[str, str]], dict[str, obje
 def _check_pasted(texts: list[tuple[str, str]], overrides: Mapping[str, object], json: bool) -> int:
     """Print a verdict for each kernel in the texts, which are read as one."""
     from tiletune.space.check.pasted import read_pasted
-    from tiletune.space.check.verdict import check_reading
+    from tiletune.space.check.verdict import check_reading, weigh_error
 
     readings, compiler_error = read_pasted("\n".join(text for _, text in texts))
     verdicts = [check_reading(reading, overrides) for reading in readings]
-    if compiler_error and not overrides and all(verdict.legal for verdict in verdicts):
-        doubt = f"no rule explains the compiler's {compiler_error}"
-        verdicts = [replace(verdict, unread=[doubt]) for verdict in verdicts]
+    if compiler_error and not overrides:
+        verdicts = weigh_error(verdicts, compiler_error)
     starts = list(itertools.accumulate((text.count("\n") + 1 for _, text in texts), initial=0))
     for number, (reading, verdict) in enumerate(zip(readings, verdicts, strict=True)):
         index = bisect.bisect_left(starts, reading.line) - 1
@@ -169,7 +168,7 @@ def _as_text(verdict: "Verdict") -> str:
     lines = ["illegal" if verdict.reasons else "no verdict" if verdict.unread else "legal"]
     lines += [f"  {reason.rule}: {reason.message}" for reason in verdict.reasons]
     lines += [f"  not understood: {why}" for why in verdict.unread]
-    if verdict.reasons and not verdict.unread:
+    if verdict.reasons and verdict.config and not verdict.unread:
         lines.append(f"fix: {_spell(verdict.fix) if verdict.fix else 'nothing near it is legal'}")
     if verdict.note:
         lines.append(f"note: {verdict.note}")

@@ -32,12 +32,11 @@ class Log(NamedTuple):
     source: bytes
     messages: dict[bytes, int]
 
-    @property
-    def library_error(self) -> str | None:
-        """The first error that the compiler found inside one of CUTLASS's headers."""
-        pattern = re.compile(_IN_LIBRARY + rb"[\d:()]{1,20} (error.{0,200})")
-        found = next(filter(None, map(pattern.search, self.messages)), None)
-        return found[1].decode(errors="replace").strip() if found else None
+    def library_errors(self) -> dict[str, int]:
+        """Return the errors that the compiler found inside CUTLASS's headers, with their lines."""
+        pattern = re.compile(_IN_LIBRARY + rb"[\d:()]{1,20} +(error.{0,300})")
+        found = ((pattern.search(message), line) for message, line in self.messages.items())
+        return {error[1].decode(errors="replace").strip(): line for error, line in found if error}
 
     def mentions(self, templates: str) -> Iterator[tuple[str, bytes, int]]:
         """Yield the name, the C++ and the line of each instantiation that the messages spell out.

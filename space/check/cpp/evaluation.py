@@ -8,15 +8,13 @@ from typing import Any, NamedTuple, cast
 
 from tree_sitter import Node
 
-from tiletune.errors import TiletuneError
 from tiletune.space.check.cpp import library
 from tiletune.space.check.cpp.scopes import Definition, Scope, Source, operands, text_of
-from tiletune.space.check.cpp.terms import Term, as_term
+from tiletune.space.check.cpp.terms import Term, Value, as_term
 
 MOST_STEPS = 30_000  # for one instantiation
 DEEPEST = 40  # levels of aliases
 
-Value = Term | int
 _NAMES = re.compile(r"\w*identifier|template_(type|function)|nested_namespace_specifier")
 
 
@@ -35,13 +33,17 @@ class Evaluator:
 
     Args:
         kernels: The positions of the text's kernels, in order.
+        is_report: Whether the text has sentences between its pieces of code.
 
     Attributes:
         meanings: What it has taken each ambiguous name to mean.
         instances: The instances of the text's own templates that it has met.
     """
 
-    def __init__(self, source: Source, kernels: Sequence[int], choice: int) -> None:
+    def __init__(
+        self, source: Source, kernels: Sequence[int], choice: int, is_report: bool
+    ) -> None:
+        self._is_report = is_report
         self._source, self._kernels, self._choice = source, kernels, choice
         self._active: list[Definition] = []
         self.choices = 1
@@ -50,7 +52,7 @@ class Evaluator:
 
     def start(self, position: int, search_everywhere: bool = False) -> None:
         """Begin another kernel. A compiler's error does not say which scope its names are in."""
-        self._position, self._everywhere, self._steps = position, search_everywhere, 0
+        self.position, self._everywhere, self._steps = position, search_everywhere, 0
         self.meanings: dict[str, str] = {}
         self._known: dict[tuple[Definition, int], tuple[Value, int, object]] = {}
         self._active.clear()
@@ -58,7 +60,7 @@ class Evaluator:
     def value(self, node: Node, frame: Frame) -> Value:
         self._steps += 1
         if self._steps > MOST_STEPS or len(self._active) > DEEPEST:
-            raise TiletuneError("its aliases are defined through themselves, or nested too deeply")
+            raise RecursionError
         if _NAMES.fullmatch(node.type):
             return self._name(node, frame, None)
         part, inner = node.child_by_field_name, operands(node)
@@ -125,7 +127,7 @@ class Evaluator:
         name = text_of(node.child_by_field_name("name") or node)
         found = self.look_up(name, listed and tuple(self._values(listed, frame)), frame, owner)
         is_new = listed and isinstance(found, Term) and not found.origin
-        return replace(as_term(found), origin=node) if is_new else found
+        return replace(as_term(found), origin=text_of(node)) if is_new else found
 
     def look_up(
         self, name: str, args: tuple[Value, ...] | None, frame: Frame, owner: Term | None = None
@@ -163,6 +165,15 @@ class Evaluator:
         self._steps += len(definitions) // 100
         if not definitions:
             return self._inherited(name, args, frame)
+        if self._is_report and self._kernels and args is None:  # a change shown after the code
+            later = self._source.root.definitions.get(name, ())
+            definitions += [
+                each
+                for each in later
+                if each.position > self._kernels[-1]
+                and not each.template
+                and each not in self._active
+            ]
         arguments, definition = frame.arguments, None
         if args is not None:
             primaries = [each for each in definitions if not _header(each).pattern]
@@ -213,7 +224,7 @@ class Evaluator:
         if len(definitions) == 1:
             return definitions[0]
         definitions = sorted(definitions, key=lambda each: each.position)
-        here = bisect.bisect_left(self._kernels, self._position)
+        here = bisect.bisect_left(self._kernels, self.position)
         slots = [bisect.bisect_left(self._kernels, each.position) for each in definitions]
         latest = max((slot for slot in slots if slot <= here), default=min(slots))
         wanted = (latest, len(self._kernels))[: 1 + (here >= len(self._kernels) - 1)]
@@ -252,7 +263,7 @@ class Evaluator:
             wanted, given = as_term(pattern), as_term(value)
             if wanted.owner == library.UNBOUND:
                 return bound.setdefault(wanted.name, value) == value
-            names = {library.element_of(each) or each.name for each in (wanted, given)}
+            names = {library.element_of(each) or each.name.lstrip("_") for each in (wanted, given)}
             alike = len(names) == 1 and len(wanted.args) == len(given.args)
             return alike and all(map(unify, wanted.args, given.args))
 

@@ -7,18 +7,16 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 
-from tiletune.space.check.cpp.terms import Term, as_term
+from tiletune.space.check.cpp.terms import Term, Value, as_term
 from tiletune.space.elements import ELEMENTS
 
-Value = Term | int
 UNBOUND = Term("template parameter")  # the owner of a parameter that has no argument
 
 ELEMENT_NAMES = {e.cpp.split("::")[-1]: e.name for e in ELEMENTS.values()} | {
-    "half": "f16",
-    "__half": "f16",
     "int": "s32",
     "signed char": "s8",
 }
+CUDA_HALVES = {"half": "f16", "__half": "f16", "nv_bfloat16": "bf16", "__nv_bfloat16": "bf16"}
 _OPERATORS: dict[str, Callable[..., int]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -73,7 +71,7 @@ def operate(symbol: str, values: Sequence[Value]) -> Value | None:
 def call(function: Value, args: Sequence[Value]) -> Value | None:
     match as_term(function), args:
         case Term("sizeof"), [type_]:
-            element = element_of(type_)
+            element = "f16" if as_term(type_).name in CUDA_HALVES else element_of(type_)
             return ELEMENTS[element].size if element else Term("sizeof", (type_,))
         case Term("make_shape"), _:
             return Term("Shape", tuple(args))
@@ -94,12 +92,14 @@ def simplify(term: Term) -> Value:
     match trait:
         case Term("Int" | "C", (int(value),)):
             return value
-        case Term("sizeof_bits", (type_,)) if trait is not term and (name := element_of(type_)):
-            return 8 * ELEMENTS[name].size
+        case Term("sizeof_bits", (type_,)) if (
+            trait is not term and type(size := call(Term("sizeof"), [type_])) is int
+        ):
+            return 8 * size
         case Term("conditional", (int(condition), yes, no)) if trait is not term:
             return yes if condition else no
         case Term("is_same", (first, second)) if trait is not term:
-            names = [element_of(each) or as_term(each).name for each in (first, second)]
+            names = [element_of(each) or as_term(each).name.lstrip("_") for each in (first, second)]
             if all(map(is_known, (first, second))):
                 return int(names[0] == names[1] and as_term(first).args == as_term(second).args)
         case Term("LayoutTranspose", (Term(order),)) if trait is not term:
@@ -117,5 +117,5 @@ def is_known(value: Value) -> bool:
     """Whether a type is surely itself, and not an alias whose definition is missing."""
     term = as_term(value)
     from_a_namespace = term.owner not in (None, UNBOUND) and not as_term(term.owner or 0).args
-    builtin = isinstance(value, int) or term.name in ("void", *_TRANSPOSED)
+    builtin = isinstance(value, int) or term.name in ("void", *_TRANSPOSED, *CUDA_HALVES)
     return bool(from_a_namespace or element_of(term) or builtin or term.members)

@@ -11,13 +11,13 @@ from tree_sitter import Language, Node, Parser
 LONGEST_STATEMENT = 200_000  # bytes
 
 _PARSER = Parser(Language(tree_sitter_cpp.language()))
-# What the grammar misreads: casts among template arguments, CUDA's extensions, and Markdown.
-_NOISE = re.compile(
-    rb"\b(static_cast<[\w: ]{1,40}>|int|size_t)(?=\()|<<<[^;<]{0,300}>>>|`+(c\w*\+*$)?"
-    rb"|\b(__(global|device|host|forceinline)__|CUT(LASS|E)_(HOST_)?DEVICE)\b|(?<=[a-z])'(?=[a-z])",
-    re.MULTILINE,
+_DEFINITION = re.compile(
+    rb"\b(?:using\s+(\w+)\s*=|typedef\b|constexpr\b|const\s+int\b|int\s+const\b)"
 )
-_DEFINITION = rb"\b(using\s+(?P<alias>\w+)\s*=|typedef\b|constexpr\b|const\s+int\b|int\s+const\b)"
+# A name with template arguments, unless it heads a specialisation.
+_USE = re.compile(rb"(>\s*+(?:struct|class)\s+)?\b(?:\w{1,80}::(?:template )?){0,8}(\w++)\s*+<")
+_MEMBER_TEMPLATE = re.compile(rb"\s*::\s*(template\s+)?\w+\s*<")
+_BRACKET = re.compile(rb"[<>;]|\([^();]*\)")
 _BODIES = ("struct_specifier", "class_specifier", "namespace_definition", "function_definition")
 
 
@@ -26,7 +26,7 @@ class Scope:
     """A namespace, class, block or template header.
 
     Attributes:
-        parameters: A template's or a macro's parameters, each with its default.
+        parameters: A template's parameters, each with its default.
         pattern: The arguments that a specialisation matches.
         bases: Base classes, and namespaces that `using namespace` opens.
         condition: For a branch of `if constexpr`, its test and the outcome that selects it.
@@ -55,23 +55,14 @@ class Definition(NamedTuple):
     position: int
 
 
-class Use(NamedTuple):
-    """A name with template arguments. `node` is None if those cannot be parsed."""
-
-    name: str
-    node: Node | None
-    scope: Scope
-    position: int
-
-
 def text_of(node: Node | None) -> str:
     return ((node and node.text) or b"").decode(errors="replace")
 
 
 def operands(node: Node | None) -> list[Node]:
-    """Return a node's children, without punctuation, comments and `const`."""
+    """Return a node's children, without punctuation and `const`."""
     children = node.named_children if node else []
-    return [child for child in children if child.type not in ("comment", "type_qualifier")]
+    return [child for child in children if child.type != "type_qualifier"]
 
 
 def parse_argument(text: bytes) -> Node | None:
@@ -87,9 +78,7 @@ def parse_argument(text: bytes) -> Node | None:
 def closing_bracket(text: bytes, start: int) -> int | None:
     """Return the position after the `>` that closes the first `<` from `start` on."""
     depth = 0
-    for mark in re.compile(rb"[<>;]|//.*|\([^();]*\)").finditer(
-        text, start, start + LONGEST_STATEMENT
-    ):
+    for mark in _BRACKET.finditer(text, start, start + LONGEST_STATEMENT):
         depth += (mark[0] == b"<") - (mark[0] == b">")
         if mark[0] == b";" or (mark[0] == b">" and not depth):
             return mark.end() if not depth else None
@@ -99,44 +88,48 @@ def closing_bracket(text: bytes, start: int) -> int | None:
 class Source:
     """The scopes of a text, which may be a whole file, or fragments with sentences between them.
 
-    Args:
-        templates: A pattern for the names whose uses must be found even amid syntax errors.
+    Attributes:
+        homes: For each name, the scopes that define it.
+        uses: For each name, the positions at which it stands with template arguments.
     """
 
-    def __init__(self, text: bytes, templates: str) -> None:
-        self.root = Scope()
-        self.uses: list[Use] = []
-        self.homes: dict[str, set[Scope]] = defaultdict(set)  # the scopes that define a name
-        self.spans: list[tuple[int, int, Scope]] = []
-        self._text = _NOISE.sub(lambda noise: b" " * len(noise[0]), text)
+    def __init__(self, text: bytes) -> None:
+        self.text, self.root = text, Scope()
+        self.homes: dict[str, set[Scope]] = defaultdict(set)
+        self.uses: dict[str, list[int]] = defaultdict(list)
+        self._scopes: dict[Node, Scope] = {}
         self._understood = bytearray(len(text))
-        self._brackets: set[int] = set()  # a qualified name and its last part share one `<`
         self._offset = 0
-        self._walk(_PARSER.parse(self._text).root_node, self.root)
-        self._recover(templates)
+        self._tree = _PARSER.parse(text).root_node
+        self._walk(self._tree, self.root)
+        for head in _DEFINITION.finditer(text):
+            if not self._understood[head.start()]:
+                self._recover(head.start(), head[1])
+        for use in _USE.finditer(text):
+            self.uses[use[2].decode()] += [] if use[1] else [use.start()]
 
-    def _recover(self, templates: str) -> None:
-        """Parse again, each by itself, the statements that a syntax error nearby has swallowed."""
-        name = rb"(?<![\w:])(?:\w{1,40}::){0,6}(?P<name>%s)\s*<" % templates.encode()
-        for head in re.finditer(_DEFINITION + b"|" + name, self._text):
-            self._offset = start = head.start()
-            if self._understood[start]:
-                continue
-            around = (scope for begin, end, scope in reversed(self.spans) if begin <= start < end)
-            scope = next(around, self.root)
-            if head["name"]:
-                end = closing_bracket(self._text, start)
-                node = parse_argument(self._text[start:end]) if end else None
-                self.uses.append(Use(head["name"].decode(), node, scope, start))
-                continue
-            statement = self._text[start : start + 8000].partition(b";")[0].replace(b"\\\n", b" \n")
-            for piece in (statement, statement.partition(b"\n")[0]):
-                if not (root := _PARSER.parse(piece + b"\n;").root_node).has_error:
-                    self._walk(root, scope)
-                    break
-            else:
-                if head["alias"]:  # so that another definition of the name does not stand alone
-                    self._define(head["alias"].decode(), root, scope, root)
+    def scope_at(self, position: int) -> Scope:
+        node = self._tree.descendant_for_byte_range(position, position + 1)
+        while node and node not in self._scopes:
+            node = node.parent
+        return self._scopes[node] if node else self.root
+
+    def parse_use(self, start: int) -> Node | None:
+        """Parse `A<...>` or `A<...>::B<...>` by itself, so that no error nearby can disturb it."""
+        end = closing_bracket(self.text, start)
+        while end and _MEMBER_TEMPLATE.match(self.text, end):
+            end = closing_bracket(self.text, end)
+        return parse_argument(self.text[start:end]) if end else None
+
+    def _recover(self, start: int, alias: bytes | None) -> None:
+        """Parse by itself a definition that a syntax error nearby has swallowed."""
+        self._offset, statement = start, self.text[start : start + 8000].partition(b";")[0]
+        for piece in (statement, statement.partition(b"\n")[0]):
+            if not (root := _PARSER.parse(piece + b"\n;").root_node).has_error:
+                self._walk(root, self.scope_at(start))
+                return
+        if alias:  # so that another definition of the name does not stand alone
+            self._define(alias.decode(), root, self.scope_at(start), root)
 
     def _walk(self, root: Node, scope: Scope) -> None:
         pending = [(root, scope)]
@@ -149,29 +142,16 @@ class Source:
         """Record what a node defines. Returns the nodes to visit next, and their scope."""
         part, children = node.child_by_field_name, node.named_children
         match node.type:
-            case "comment" | "string_literal" if not node.has_error:
-                self._mark(node)
-            case "preproc_if" if text_of(part("condition")) in ("0", "1"):
-                other = [child for child in children if child == part("alternative")]
-                if text_of(part("condition")) == "1":
-                    self._mark(*other)
-                    return [child for child in children if child not in other], scope
-                self._mark(*(child for child in children if child not in other))
-                return other, scope
             case "preproc_def":
                 value = parse_argument(text_of(part("value")).replace("\\\n", " ").encode())
                 self._define(text_of(part("name")), value or node, self.root, node)
-            case "preproc_function_def":
-                macro = self._open(node, scope)
-                macro.parameters = dict.fromkeys(map(text_of, operands(part("parameters"))))
             case "template_declaration":
                 scope = self._open(node, scope)
                 scope.parameters = dict(map(_parameter, operands(part("parameters"))))
             case "compound_statement" | "lambda_expression" | "else_clause":
                 scope = self._open(node, scope)
-                around = node.parent
                 if (
-                    around
+                    (around := node.parent)
                     and around.type == "if_statement"
                     and around.children[1].type == "constexpr"
                 ):
@@ -179,7 +159,6 @@ class Source:
                     scope.condition = (tests[-1], node.type != "else_clause") if tests else None
             case kind if kind in _BODIES and part("body"):
                 scope = self._open_body(node, scope)
-                children = [child for child in children if child != part("name")]
             case _ if node.has_error:
                 pass
             case "using_declaration" if children:
@@ -189,30 +168,14 @@ class Source:
                     self._define(text_of(children[-1]).split("::")[-1], children[-1], scope, node)
             case "alias_declaration" | "namespace_alias_definition" | "enumerator":
                 self._define(text_of(part("name")), operands(node)[-1], scope, node)
-                self._mark(node)
             case "type_definition":
                 self._define(text_of(part("declarator")), part("type"), scope, node)
-                self._mark(node)
             case "declaration" | "field_declaration":
                 self._define_constants(node, scope)
-            case "qualified_identifier" | "template_type" | "template_function":
-                self._use(node, scope)
         return children, scope
 
-    def _use(self, node: Node, scope: Scope) -> None:
-        start, end = self._offset + node.start_byte, self._offset + node.end_byte
-        found = re.match(rb"[\w:\s]*?(\w+)\s*<", self._text[start : min(end, start + 300)])
-        # Near a syntax error, the grammar may take an inner `<` for a comparison and stop early.
-        is_cut = found and (closing_bracket(self._text, start) or 0) > end
-        if found and not is_cut and start + found.end() not in self._brackets:
-            self._brackets.add(start + found.end())
-            self.uses.append(Use(found[1].decode(), node, scope, start))
-            self._mark(node)
-
-    def _open(self, node: Node, parent: Scope, scope: Scope | None = None) -> Scope:
-        scope = scope or Scope(parent)
-        self.spans.append((self._offset + node.start_byte, self._offset + node.end_byte, scope))
-        return scope
+    def _open(self, node: Node, parent: Scope) -> Scope:
+        return self._scopes.setdefault(node, Scope(parent))
 
     def _open_body(self, node: Node, outer: Scope) -> Scope:
         named = node.child_by_field_name("name") or node.child_by_field_name("declarator")
@@ -222,7 +185,7 @@ class Source:
                 if not outer.definitions.get(word):
                     outer.definitions[word].append(Definition(None, Scope(outer), None, 0))
                 outer = outer.definitions[word][0].scope
-            return self._open(node, outer, outer)
+            return self._scopes.setdefault(node, outer)
         body = self._open(node, outer)
         for clause in node.named_children:
             if clause.type == "base_class_clause":
@@ -240,7 +203,6 @@ class Source:
             part = each.child_by_field_name
             if value := part("value") or part("default_value"):
                 self._define(text_of(part("declarator")), value, scope, node)
-        self._mark(node)
 
     def _define(
         self, name: str, value: Node | None, scope: Scope, node: Node, body: Scope | None = None
@@ -251,11 +213,9 @@ class Source:
         position = self._offset + node.start_byte
         self.homes[name].add(home)
         home.definitions[name].append(Definition(value, body or scope, template, position))
-
-    def _mark(self, *nodes: Node) -> None:
-        for node in nodes:
-            start, size = self._offset + node.start_byte, node.end_byte - node.start_byte
-            self._understood[start : start + size] = b"\1" * size
+        if value:
+            size = node.end_byte - node.start_byte
+            self._understood[position : position + size] = b"\1" * size
 
 
 def _parameter(node: Node) -> tuple[str, Node | None]:

@@ -14,14 +14,14 @@ class Term:
     Attributes:
         owner: What stands before its `::`.
         members: For a struct or a namespace of the text, the scope in which to find its members.
-        origin: The syntax node that spelled it.
+        origin: The text that spelled it.
     """
 
     name: str
     args: tuple["Term | int", ...] = ()
     owner: "Term | None" = None
     members: object = field(default=None, compare=False)
-    origin: object = field(default=None, compare=False)
+    origin: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         owner = f"{self.owner.name}<...>::" if self.owner and self.owner.args else ""
@@ -47,7 +47,10 @@ class Term:
             yield from as_term(argument).parts()
 
 
-def as_term(value: Term | int) -> Term:
+Value = Term | int
+
+
+def as_term(value: Value) -> Term:
     return value if isinstance(value, Term) else Term(str(value))
 
 
@@ -66,4 +69,4 @@ class Instantiation:
     line: int
     failure: str | None = None
     meanings: tuple[str, ...] = ()
-    nearby: Callable[[str], Term | int] = field(default=Term, compare=False)
+    nearby: Callable[[str], Value] = field(default=Term, compare=False)

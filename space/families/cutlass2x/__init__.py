@@ -53,6 +53,7 @@ class Cutlass2x(Family[Cutlass2xConfig]):
             gpu_note,
             templates=arguments.TEMPLATES,
             read_types=arguments.read_types,
+            read_aliases=arguments.read_aliases,
             read_name=names.read_name,
         )
 

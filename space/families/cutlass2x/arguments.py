@@ -1,28 +1,29 @@
 """Reads the keys of a CUTLASS 2.x kernel from its template arguments."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tiletune.space.check.cpp.library import element_of
-from tiletune.space.check.cpp.terms import Instantiation, Term, as_term
-from tiletune.space.check.reading import KERNEL, LAYOUTS, OP_CLASS_NAMES, Reading
+from tiletune.space.check.cpp.terms import Instantiation, Term, Value, as_term
+from tiletune.space.check.reading import CHOICES, KERNEL, Reading
 from tiletune.space.elements import ELEMENTS, FP8
 from tiletune.space.families.cutlass2x.parsing import OPERATORS
 from tiletune.space.families.cutlass2x.tags import TAGS
-from tiletune.space.rules import Reason
 
 _MIDDLE = "dtype_c layout_c dtype_acc op_class arch tile warp instruction epilogue swizzle stages"
 _DEVICE = f"dtype_a layout_a dtype_b layout_b {_MIDDLE}"
 _KERNEL = f"dtype_a layout_a transform align_a dtype_b layout_b transform align_b {_MIDDLE}"
 _PERMUTES = "- - - permute permute permute"  # after the flags for gather and scatter
-# Each template's parameters, in order. `-` is one that does not decide whether it is legal.
+# Each template's parameters, in order. `-` is a flag that does not decide whether it is legal.
 _PARAMETERS = {
     "Gemm": f"{_DEVICE} align_a align_b - operator {_PERMUTES}",
     "GemmUniversal": f"{_DEVICE} align_a align_b operator transform transform {_PERMUTES}",
     "GemmBatched": f"{_DEVICE} align_a align_b operator",
     "GemmArray": f"{_DEVICE} align_a align_b operator",
     "GemmComplex": f"{_DEVICE} transform transform operator",
-    "GemmSplitKParallel": f"{_DEVICE} align_a align_b operator".replace("swizzle", "sum - swizzle"),
+    "GemmSplitKParallel": f"{_DEVICE} align_a align_b operator".replace(
+        "swizzle", "sum reduction swizzle"
+    ),
     "Trmm": f"{_DEVICE} align_a align_b - operator conj".replace("_a d", "_a side fill diag d"),
     "DefaultGemmGrouped": f"{_KERNEL} - operator - permute",
     "DefaultGemmUniversal": f"{_KERNEL} operator - {_PERMUTES}",
@@ -32,11 +33,9 @@ _PARAMETERS = {
 TEMPLATES = (
     "|".join(_PARAMETERS)
     + r"|(?:Default)?(?:Gemm\w{0,20}With\w+|\w{0,9}(?:Sparse|Ell|Dual|B2b)Gemm\w*|Symm|Rank2?K\w*)"
-    + r"|Default(?:Gemm(?!Config)|Trmm|Conv\dd|B2b)\w+"
+    + r"|Default(?:Gemm(?!Config|Type)|Trmm|Conv\dd|B2b)\w+|GemmSparse\w+"
 )
-_MEANINGS: dict[str, dict[str, str]] = {
-    **{f"layout_{letter}": LAYOUTS for letter in "abc"},
-    "op_class": OP_CLASS_NAMES,
+_CHOICES = CHOICES | {
     "arch": {arch.capitalize(): arch for arch in TAGS},
     "side": {"kLeft": "left", "kRight": "right"},
     "fill": {"kLower": "lower", "kUpper": "upper"},
@@ -51,8 +50,27 @@ _MEMBERS = {
     **{"ElementAccumulator": "dtype_acc", "OperatorClass": "op_class", "ArchTag": "arch"},
     **{"ThreadblockShape": "tile", "WarpShape": "warp", "InstructionShape": "instruction"},
     **{"EpilogueOutputOp": "epilogue", "ThreadblockSwizzle": "swizzle", "kStages": "stages"},
+    "Operator": "operator",
 }
-_SWIZZLE = re.compile(r"Gemm(Batched|SplitK)?(Identity|Horizontal)ThreadblockSwizzle")
+# Arguments that set no key, and the values that they may have.
+_PLAIN = {
+    "-": r"[01]|k[A-Z]\w+",
+    "transform": "kNone|kConjugate",
+    "conj": "kNone|kConjugate|[01]",
+    "swizzle": r"Gemm\w*(Identity|Horizontal)ThreadblockSwizzle|ThreadblockSwizzleStreamK",
+    "permute": "NoPermute",
+    "sum": "Convert",
+    "reduction": "ReduceAdd",
+}
+# The aliases of CUTLASS's examples, which a question often shows without their kernel.
+_ALIASES = {
+    **_MEMBERS,
+    **{f"ElementInput{x}": f"dtype_{x.lower()}" for x in "AB"},
+    **{f"LayoutInput{x}": f"layout_{x.lower()}" for x in "AB"},
+    **{"ElementOutput": "dtype_c", "LayoutOutput": "layout_c", "NumStages": "stages"},
+    **{"ShapeMMAThreadBlock": "tile", "ShapeMMAWarp": "warp", "ShapeMMAOp": "instruction"},
+    **{"MMAOp": "op_class", "SmArch": "arch"},
+}
 _FUNCTOR = re.compile(
     r"LinearCombination(Clamp|Relu0?|LeakyRelu|GELU|Sigmoid|Silu|HardSwish|Generic)?"
     r"|FastLinearCombinationClamp"
@@ -63,7 +81,11 @@ def read_types(found: list[Instantiation]) -> Iterator[tuple[Instantiation, Read
     """Read those instantiations that are 2.x kernels. `reference::device::Gemm` is none."""
     for each in found:
         term = each.term
-        if term.members or len(term.args) < 6 or not re.fullmatch(TEMPLATES, term.name):
+        if (
+            term.members
+            or (len(term.args) < 6 and not _is_cut(term))
+            or not re.fullmatch(TEMPLATES, term.name)
+        ):
             continue
         if not term.name.startswith("Default") and not term.is_in("gemm", "device"):
             continue
@@ -77,14 +99,44 @@ def read_types(found: list[Instantiation]) -> Iterator[tuple[Instantiation, Read
         yield each, reading
 
 
+def read_aliases(aliases: Mapping[str, Instantiation]) -> list[Reading]:
+    """Read shapes and types that no kernel uses, by their usual names. That can show faults."""
+    found = {_ALIASES[name]: each for name, each in aliases.items() if name in _ALIASES}
+    if not {"tile", "warp"} <= found.keys():
+        return []
+    reading = Reading("aliases", found["tile"].line)
+    for key in f"{_DEVICE} align_a align_b align_c operator".split():
+        if key in found and key not in ("epilogue", "swizzle"):
+            name = found[key].term.name
+            reading.take(key, int(name) if name.isdecimal() else found[key].term, _CHOICES)
+        else:
+            reading.unread[key] = "no kernel uses these aliases; paste its instantiation too"
+    if "op_class" not in found and (instruction := str(reading.keys.get("instruction", ""))):
+        del reading.unread["op_class"]
+        wmma = "wmma" if instruction in ("16x16x16", "32x8x16", "8x32x16") else "tensorop"
+        reading.keys["op_class"] = "simt" if instruction.startswith("1x1x") else wmma
+    return [reading]
+
+
+def _is_cut(term: Term) -> bool:
+    """Whether the user wrote `...` for some arguments, which hides the places of the later ones."""
+    return Term("__omitted") in term.args
+
+
 def _read_arguments(reading: Reading, term: Term) -> None:
     keys = reading.keys
     keys["problem"] = {"Trmm": "trmm", "DefaultGemmGrouped": "grouped"}.get(term.name, "gemm")
     parameters = _PARAMETERS[term.name].split()
-    for key, value in zip(parameters, term.args, strict=False):
-        if key != "-" and not _is_default(as_term(value)):
-            _read_argument(reading, key, _follow_member(value))
-    if len(term.args) <= parameters.index("stages" if "Default" in term.name else "layout_c"):
+    if _is_cut(term):
+        term = Term(term.name, term.args[: term.args.index(Term("__omitted"))])
+        hidden = [*parameters[len(term.args) :], "align_c"]
+        reading.unread |= dict.fromkeys(hidden, "`...` stands for some arguments; paste them too")
+    given = dict(zip(parameters, map(_follow_member, term.args), strict=False))
+    for key, value in zip(parameters, map(_follow_member, term.args), strict=False):
+        if not _is_default(key, as_term(value), given):
+            _read_argument(reading, key, value)
+    required = parameters.index("stages" if "Default" in term.name else "layout_c")
+    if len(term.args) <= required and "stages" not in reading.unread:
         reading.unread[KERNEL] = "it has too few arguments; paste the whole instantiation"
     if {"dtype_a", "dtype_c", "op_class", "arch"} & reading.unread.keys() or "dtype_a" not in keys:
         if len(term.args) <= parameters.index("operator"):
@@ -100,7 +152,7 @@ def _read_arguments(reading: Reading, term: Term) -> None:
     _check_template(reading, term.name)
 
 
-def _follow_member(value: Term | int) -> Term | int:
+def _follow_member(value: Value) -> Value:
     """Replace a member of another kernel, such as `Gemm::WarpShape`, by that kernel's argument."""
     member = as_term(value)
     kernel = member.owner if member.name in _MEMBERS else None
@@ -111,61 +163,66 @@ def _follow_member(value: Term | int) -> Term | int:
     return _follow_member(found[-1 if member.name.endswith("B") else 0]) if found else value
 
 
-def _is_default(value: Term) -> bool:
-    """Whether a compiler stands this in for an argument that the user omitted."""
-    named = value.owner.name if value.owner else ""
-    return value.name == "__error" or named == "DefaultGemmConfiguration"
+def _is_default(key: str, value: Term, given: Mapping[str, Value]) -> bool:
+    """Whether an argument is the one that omitting it would give, or a compiler's mark for that."""
+    if not value.owner or value.owner.name != "DefaultGemmConfiguration":
+        return value.name == "__error"
+    chosen = [as_term(given.get(each, 0)).name for each in ("op_class", "arch", "dtype_a")]
+    is_own = [as_term(each).name for each in value.owner.args[:3]] == chosen
+    return is_own and _MEMBERS.get(value.name, "").split("_")[0] == key.split("_")[0]
 
 
-def _read_argument(reading: Reading, key: str, value: Term | int) -> None:
+def _read_argument(reading: Reading, key: str, value: Value) -> None:
     name = as_term(value).name
-    if key.startswith("dtype"):
-        reading.element(key, value)
-    elif key in _MEANINGS:
-        reading.choice(key, value, _MEANINGS[key])
-    elif key in ("tile", "warp", "instruction"):
-        reading.shape(key, value, "GemmShape")
-    elif key == "epilogue":
+    if key == "epilogue":
         _read_epilogue(reading, as_term(value))
-    elif key == "swizzle" and name == "ThreadblockSwizzleStreamK":
+    elif key not in _PLAIN:
+        reading.take(key, value, _CHOICES)
+    elif not re.fullmatch(_PLAIN[key], name):
+        reading.refuse("a flag" if key == "-" else f"the {key}", value, "CUTLASS's usual ones")
+    elif name == "ThreadblockSwizzleStreamK":
         reading.keys["stream_k"] = True
-    elif key in ("transform", "conj") and name in ("kConjugate", "1"):
-        if key == "conj" or reading.keys.get("dtype_a") not in ("cf32", "cf64"):
-            reading.keys["conj"] = True
-    elif key in ("transform", "conj", "swizzle", "permute", "sum"):
-        usual = {"swizzle": _SWIZZLE.pattern, "permute": "NoPermute", "sum": "Convert"}
-        if not re.fullmatch(usual.get(key, "kNone|0"), name):
-            reading.put(f"the {key}", None, value, "CUTLASS's usual ones")
-    else:
-        reading.number(key, value)
+    elif key == "swizzle" and "Grouped" not in reading.name:
+        batched = reading.name in ("GemmBatched", "GemmArray")
+        if name.startswith("GemmHorizontal") or (batched and "Batched" not in name):
+            usual = f"Gemm{'Batched' * batched}IdentityThreadblockSwizzle"
+            reading.fault("swizzle_suits_the_kernel", f"{reading.name} needs {usual}, not {name}")
+    elif name == "kConjugate" or (key, name) == ("conj", "1"):
+        is_free = key == "transform" and reading.keys.get("dtype_a") in ("cf32", "cf64")
+        reading.keys |= {} if is_free else {"conj": True}
 
 
 def _read_epilogue(reading: Reading, functor: Term) -> None:
     """Read `LinearCombination<Output, Count, Accumulator = Output, Compute = Output>`."""
     args = functor.args[functor.name == "LinearCombinationGeneric" :]
     if not _FUNCTOR.fullmatch(functor.name) or len(args) < 2:
-        reading.put("the epilogue", None, functor, "LinearCombination and its activations")
+        reading.refuse("the epilogue", functor, "LinearCombination and its activations")
         reading.unread["align_c"] = reading.unread.pop("the epilogue")
         return
-    reading.number("align_c", args[1])
+    reading.take("align_c", args[1], _CHOICES)
     accumulator = args[2] if len(args) > 2 and functor.name[0] == "L" else args[0]
     if functor.name == "FastLinearCombinationClamp":
         accumulator = Term("int")
     for key, value in (("c", args[0]), ("acc", accumulator)):
         if element_of(value) != reading.keys.get(f"dtype_{key}"):
-            reading.element(f"epilogue_{key}", value)
+            reading.take(f"epilogue_{key}", value, _CHOICES)
     if len(args) > 3 and functor.name[0] == "L" and not element_of(args[3]):
-        reading.element("the epilogue's compute type", args[3])
+        reading.refuse("the epilogue's compute type", args[3], ", ".join(ELEMENTS))
 
 
 def _check_template(reading: Reading, name: str) -> None:
     """Account for the ways in which a template differs from `GemmUniversal`."""
     keys = reading.keys
     if keys.get("stream_k") and not re.search("Universal|Grouped|Trmm|^DefaultGemm$", name):
-        reading.faults.append(Reason("schedule_applies", "only GemmUniversal has stream-K"))
+        reading.fault("schedule_applies", "only GemmUniversal has stream-K")
+    halves = [key for key in reading.unread if key.endswith("'s name")]  # CUDA's `half`
+    if keys["op_class"] == "tensorop" and "dtype_a's name" in halves:
+        reading.fault("instruction_exists", "tensor cores take cutlass::half_t, not CUDA's types")
+    for key in halves if (keys["op_class"], keys["dtype_a"]) == ("simt", "f16") else ():
+        del reading.unread[key]
     if reading.is_inner and keys.get("layout_c") == "col":
         message = f"{name} has only row-major outputs; compute the transposed product"
-        reading.faults.append(Reason("output_is_row_major", message))
+        reading.fault("output_is_row_major", message)
     if keys["dtype_a"] != keys.get("dtype_b") and "operator" in reading.unread:
         reading.unread.setdefault("dtype_b", "operands of different types are not covered")
     if keys["dtype_a"] in ("cf32", "cf64") and not re.search("Univ|Grouped|Trmm|Complex", name):
@@ -176,7 +233,7 @@ def _check_template(reading: Reading, name: str) -> None:
         keys.pop("epilogue_acc", None)
         if keys.pop("epilogue_c", None):
             message = "the epilogue's output type must be the template's ElementC"
-            reading.faults.append(Reason("epilogue_has_the_kernels_types", message))
+            reading.fault("epilogue_has_the_kernels_types", message)
         reading.notes.append("its GEMM stores partial sums, so dtype_c and align_c are theirs")
 
 

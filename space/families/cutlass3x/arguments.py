@@ -1,24 +1,26 @@
 """Reads the keys of a CUTLASS 3.x kernel from the arguments of its `CollectiveBuilder`s."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from tiletune.errors import TiletuneError
 from tiletune.space.check.cpp.library import element_of
-from tiletune.space.check.cpp.terms import Instantiation, Term, as_term
-from tiletune.space.check.reading import KERNEL, LAYOUTS, OP_CLASS_NAMES, Reading
+from tiletune.space.check.cpp.terms import Instantiation, Term, Value, as_term
+from tiletune.space.check.reading import CHOICES, KERNEL, Reading
 from tiletune.space.elements import ELEMENTS
 from tiletune.space.families.cutlass3x.parsing import parse_keys
 from tiletune.space.families.cutlass3x.schedules import EPILOGUE_NAMES, SCHEDULE_NAMES, SCHEDULERS
-from tiletune.space.rules import Reason
 from tiletune.space.target import TARGETS
 
 TEMPLATES = "CollectiveBuilder|GemmUniversal"
 
 _MAINLOOP = "arch op_class dtype_a layout_a align_a dtype_b layout_b align_b dtype_acc tile cluster"
 _EPILOGUE_KEYS = ("dtype_c", "layout_c", "align_c", "epilogue", "has_source", "has_bias")
-_ARCHS = {arch.capitalize(): arch for arch in TARGETS}
+_CHOICES = CHOICES | {
+    "arch": {arch.capitalize(): arch for arch in TARGETS},
+    "tile_scheduler": SCHEDULERS,
+}
 _FUSION = re.compile(r"ScaledAcc|(Scaled|PerRow|PerCol)?LinComb(Per(Row|Col)Bias)?(EltAct)?")
 _VISITOR = re.compile(r"Sm90(EVT|TreeVisitor|Compute|AccFetch|SrcFetch|(Scalar|Row|Col)Broadcast)")
 
@@ -30,24 +32,29 @@ def read_types(found: list[Instantiation]) -> Iterator[tuple[Instantiation, Read
         term = each.term
         if term.name == "GemmUniversal" and 3 <= len(term.args) <= 5:
             shape, mainloop, epilogue = map(as_term, term.args[:3])
-            if mainloop.name == "CollectiveOp" or re.search("Shape|tuple", shape.name):
-                builders = filter(None, (mainloop.owner, epilogue.owner))
-                used |= {mark for builder in builders for mark in (builder, builder.origin)}
-                yield each, _read_kernel(term.name, mainloop, epilogue, term.args[3:4], each)
+            if mainloop.name.startswith("Collective") or re.search("Shape|tuple", shape.name):
+                parts = filter(None, (mainloop, epilogue, mainloop.owner, epilogue.owner))
+                used |= {mark for part in parts for mark in (part, part.origin)}
+                reading = _read_kernel(each, mainloop, epilogue)
+                _read_problem(reading, shape)
+                for scheduler in term.args[3:4]:
+                    reading.take("tile_scheduler", scheduler, _CHOICES)
+                if not reading.unread and isinstance(each.nearby("Choices::kExchange"), int):
+                    _read_our_choices(reading.keys, each)
+                yield each, reading
 
-    # A main loop and an epilogue that no kernel joins belong together if they have one tile.
+    # A main loop that no kernel uses goes with the nearest such epilogue, best one of its tile.
     lone = [each for each in found if not used & {each.term, each.term.origin}]
     epilogues = [each for each in lone if _builder(each.term, "epilogue")]
     mainloops = [each for each in lone if _builder(each.term, "gemm")]
     for each in mainloops:
-        partners = [other for other in epilogues if other.term.args[2] == each.term.args[9]]
-        partner = min(partners, key=lambda other: abs(other.line - each.line), default=None)
-        yield (
-            each,
-            _read_kernel(each.term.name, each.term, partner.term if partner else None, (), each),
-        )
+        distances = {
+            (e.term.args[2:3] != each.term.args[9:10], abs(e.line - each.line)): e.term
+            for e in epilogues
+        }
+        yield each, _read_kernel(each, each.term, distances[min(distances)] if distances else None)
     for each in epilogues if not mainloops and not used else ():
-        yield each, _read_kernel(each.term.name, None, each.term, (), each)
+        yield each, _read_kernel(each, None, each.term)
 
 
 def _builder(term: Term, part: str) -> Term | None:
@@ -58,63 +65,87 @@ def _builder(term: Term, part: str) -> Term | None:
     has_tile_first = len(term.args) > 2 and as_term(term.args[2]).name in ("Shape", "tuple")
     if not (term.owner and term.owner.owner) and has_tile_first != (part == "epilogue"):
         return None
-    return term if len(term.args) >= (14 if part == "epilogue" else 13) else None
+    return term
 
 
-def _read_kernel(
-    name: str,
-    mainloop: Term | None,
-    epilogue: Term | None,
-    scheduler: tuple[Term | int, ...],
-    where: Instantiation,
-) -> Reading:
-    reading = Reading(name, keys={"api": "3x", "problem": "gemm"})
-    if builder := mainloop and _builder(mainloop, "gemm"):
-        _read_mainloop(reading, builder.args)
+def _read_kernel(where: Instantiation, mainloop: Term | None, epilogue: Term | None) -> Reading:
+    reading = Reading(where.term.name, keys={"api": "3x", "problem": "gemm"})
+    loop, store = (
+        mainloop and _builder(mainloop, "gemm"),
+        epilogue and _builder(epilogue, "epilogue"),
+    )
+    for builder, given, count in ((loop, mainloop, 13), (store, epilogue, 14)):
+        if builder and (len(builder.args) < count or Term("__omitted") in builder.args):
+            reading.unread[KERNEL] = (
+                f"a builder lacks some of its {count} arguments; paste them all"
+            )
+            return reading
+        if builder and builder is given and reading.name == "GemmUniversal":
+            message = "the kernel is given a builder itself; add ::CollectiveOp to it"
+            reading.fault("kernel_takes_collectives", message)
+    if loop:
+        _read_mainloop(reading, loop.args)
     elif mainloop and mainloop.name == "CollectiveMma" and len(mainloop.args) > 5:
         _read_built_mainloop(reading, mainloop.args)
     else:
         why = f"is {str(mainloop)[:80]!r}, and no CollectiveBuilder's" if mainloop else "is missing"
         keys = (*_MAINLOOP.split()[2:8], "stages", "schedule")
         reading.unread |= dict.fromkeys(keys, f"the main loop {why}; paste its builder too")
-    if builder := epilogue and _builder(epilogue, "epilogue"):
-        _read_epilogue(reading, builder.args)
+    if store:
+        _read_epilogue(reading, store.args)
     elif epilogue:
         why = f"the epilogue is {str(epilogue)[:80]!r}, and no CollectiveBuilder's; paste that too"
         reading.unread |= dict.fromkeys(_EPILOGUE_KEYS, why)
+        if epilogue.name == "DefaultEpilogue" and "schedule" in reading.keys:
+            message = "this schedule cannot use a bare DefaultEpilogue; use the CollectiveBuilder"
+            reading.fault("epilogue_suits_the_schedule", message)
     else:
         reading.notes.append("the text has no epilogue, so this assumes a usual one")
     if "arch" not in reading.keys:
-        reading.unread.setdefault("arch", next(iter(reading.unread.values())))
-    for value in scheduler:
-        reading.choice("tile_scheduler", value, SCHEDULERS)
-    if not reading.unread and isinstance(where.nearby("Choices::kExchange"), int):
-        _read_our_choices(reading.keys, where)
+        reading.unread.setdefault(KERNEL, next(iter(reading.unread.values())))
     return reading
 
 
-def _read_argument(reading: Reading, key: str, value: Term | int) -> None:
-    term = as_term(value)
-    if key.startswith("dtype"):
-        reading.element(key, value)
-    elif key.startswith("layout"):
-        term = as_term(term.args[0]) if term.name == "*" else term
-        if term.name in ("Stride", "tuple") and len(term.args) == 3 and 1 in term.args[:2]:
-            # B's stride is written along n and then k, and the others' along m first.
-            term = Term("RowMajor" if (term.args[1] == 1) != (key == "layout_b") else "ColumnMajor")
-        reading.choice(key, term, LAYOUTS)
-    elif key.startswith("align"):
-        reading.number(key, value)
-    elif key in ("tile", "cluster"):
-        reading.shape(key, value, "Shape", "tuple")
+def _read_problem(reading: Reading, shape: Term) -> None:
+    """Hold the kernel's ProblemShape against its main loop."""
+    is_plain = shape.name in ("Shape", "tuple")
+    rule = "problem_shape_suits_the_kernel"
+    if not is_plain and shape.name not in ("GroupProblemShape", "ArrayProblemShape"):
+        reading.notes.append(f"its problem shape is {shape}, which is taken to suit the main loop")
+    elif is_plain and len(shape.args) not in (3, 4):
+        reading.fault(rule, "the problem shape must have 3 or 4 sizes")
+    elif "schedule" in reading.keys and is_plain == (reading.keys["problem"] == "grouped"):
+        reading.fault(rule, "Group- and ArrayProblemShape go with the PtrArray schedules alone")
+
+
+def _read_arguments(reading: Reading, keys: str, args: tuple[Value, ...]) -> None:
+    for key, value in zip(keys.split(), args, strict=False):
+        match (
+            value.args[0]
+            if isinstance(value, Term) and value.name == "*" and "layout" in key
+            else value
+        ):
+            case Term("Stride" | "tuple", (first, second, _)) if "layout" in key and 1 in (
+                first,
+                second,
+            ):
+                # B's stride is written along n and then k, and the others' along m first.
+                by_rows = (second == 1) != (key == "layout_b")
+                reading.take(key, Term("RowMajor" if by_rows else "ColumnMajor"), _CHOICES)
+            case argument if key != "-":
+                reading.take(key, argument, _CHOICES)
+
+
+def _read_schedule(reading: Reading, key: str, value: Value, names: Collection[str]) -> None:
+    if as_term(value).name.lower() in names:
+        reading.keys[key] = as_term(value).name
     else:
-        reading.choice(key, value, _ARCHS if key == "arch" else OP_CLASS_NAMES)
+        reading.refuse(key, value, "the dense warp-specialised schedules")
 
 
-def _read_mainloop(reading: Reading, args: tuple[Term | int, ...]) -> None:
+def _read_mainloop(reading: Reading, args: tuple[Value, ...]) -> None:
     keys = reading.keys
-    for key, value in zip(_MAINLOOP.split(), args, strict=False):
-        _read_argument(reading, key, value)
+    _read_arguments(reading, _MAINLOOP, args)
     match args[11]:
         case Term("StageCount", (int(stages),)) | int(stages) if stages:
             keys["stages"] = stages
@@ -122,21 +153,21 @@ def _read_mainloop(reading: Reading, args: tuple[Term | int, ...]) -> None:
             keys |= {"stages": 0, "carveout": 0}
         case Term("StageCountAutoCarveout", (int(carveout),)):
             keys |= {"stages": 0, "carveout": carveout}
-        case Term("StageCountAutoCarveout", (Term("sizeof"),)) | Term("StageCountAutoCarveoutEpi"):
+        case Term("StageCountAutoCarveoutEpi") | Term(
+            "StageCountAutoCarveout", (Term("sizeof", (Term("SharedStorage" | "TensorStorage"),)),)
+        ):
             keys["stages"] = 0
         case other:
-            reading.put("stages", None, other, "StageCount, StageCountAuto and its Carveout")
-    name = as_term(args[12]).name
-    known = name if name.lower() in SCHEDULE_NAMES else None
-    reading.put("schedule", known, args[12], "the dense warp-specialised schedules")
-    if as_term(args[3]).name == "*" or "PtrArray" in name:
+            reading.refuse("stages", other, "StageCount, StageCountAuto and its Carveout")
+    _read_schedule(reading, "schedule", args[12], SCHEDULE_NAMES)
+    if as_term(args[3]).name == "*" or "PtrArray" in as_term(args[12]).name:
         keys["problem"] = "grouped"
     sizes = {ELEMENTS[str(keys[key])].size for key in ("dtype_a", "dtype_b") if key in keys}
     if len(sizes) > 1 or keys.get("op_class") == "simt":
         reading.unread[KERNEL] = "SIMT builders, and operands of different widths, are not covered"
 
 
-def _read_built_mainloop(reading: Reading, args: tuple[Term | int, ...]) -> None:
+def _read_built_mainloop(reading: Reading, args: tuple[Value, ...]) -> None:
     """Read a builder's result, as a compiler prints it. That can show faults, and no more."""
     why = "the main loop is a CollectiveMma, and the rules need its builder; paste that too"
     reading.unread |= dict.fromkeys(("align_a", "align_b", "dtype_acc"), why)
@@ -155,13 +186,12 @@ def _read_built_mainloop(reading: Reading, args: tuple[Term | int, ...]) -> None
         del reading.keys[key]
 
 
-def _read_epilogue(reading: Reading, args: tuple[Term | int, ...]) -> None:
-    keys, own = reading.keys, Reading("")
-    names = "arch op_class tile cluster - dtype_acc - - - - dtype_c layout_c align_c"
-    for key, value in zip(names.split(), args, strict=False):
-        if key != "-":
-            _read_argument(own, key, value)
-    for key in ("tile", "dtype_acc"):
+def _read_epilogue(reading: Reading, args: tuple[Value, ...]) -> None:
+    keys, own = reading.keys, Reading("", keys={"api": "3x"})
+    _read_arguments(
+        own, "arch op_class tile cluster - dtype_acc - - - - dtype_c layout_c align_c", args
+    )
+    for key in ("arch", "tile", "dtype_acc"):
         if key in keys and own.keys.get(key, keys[key]) != keys[key]:
             reading.unread["epilogue"] = (
                 f"the epilogue has {key} {own.keys[key]} and the main loop {keys[key]}; the rules "
@@ -169,23 +199,21 @@ def _read_epilogue(reading: Reading, args: tuple[Term | int, ...]) -> None:
             )
     reading.unread = own.unread | reading.unread
     keys |= {k: v for k, v in own.keys.items() if k not in keys and k not in reading.unread}
-    name = as_term(args[13]).name
-    known = name if name.lower() in EPILOGUE_NAMES else None
-    reading.put("epilogue", known, args[13], "the TMA and NoSmem schedules")
+    _read_schedule(reading, "epilogue", args[13], EPILOGUE_NAMES)
     if as_term(args[4]).name != "EpilogueTileAuto":
-        reading.put("the epilogue's tile", None, args[4], "EpilogueTileAuto")
+        reading.refuse("the epilogue's tile", args[4], "EpilogueTileAuto")
 
     keys["has_source"] = as_term(args[7]).name != "void"
     if keys["has_source"]:
         apart = args[9] != args[12] or "schedule" not in keys  # or else a rule speaks of both
         source, output = element_of(args[7]), element_of(args[10])
         if not source or not isinstance(args[9], int):
-            reading.put("C", None, args[9] if source else args[7], "the types that D may have")
+            reading.refuse("C", args[9] if source else args[7], "the types that D may have")
         elif output and source != output and keys.get("stages"):
             reading.unread["stages"] = "shared memory is not modelled where C and D differ in type"
-        elif args[9] * ELEMENTS[source].size % 16 and "Tma" in name and apart:
+        elif args[9] * ELEMENTS[source].size % 16 and "Tma" in as_term(args[13]).name and apart:
             message = f"C is aligned to {args[9]} elements of {source}, and TMA needs 16 bytes"
-            reading.faults.append(Reason("epilogue_can_store", message))
+            reading.fault("epilogue_can_store", message)
     if len(args) > 14:
         _read_fusion(reading, as_term(args[14]))
 
@@ -204,7 +232,7 @@ def _read_fusion(reading: Reading, fusion: Term) -> None:
         bias = len(vectors) != 2 * scales
     else:
         unknown = next(node for node in nodes if not _VISITOR.fullmatch(node.name))
-        reading.put("the fusion", None, unknown, "scales, biases and activations")
+        reading.refuse("the fusion", unknown, "scales, biases and activations")
         return
     bias = bias and reading.keys["problem"] == "gemm"  # only our own grouped launcher lacks one
     found = {"has_bias": bias, "has_scales": scales, "has_fusion": not (bias or scales)}
