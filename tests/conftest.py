@@ -38,7 +38,7 @@ def cache_folder(tmp_path_factory):
         yield folder
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def shared():
     folder = Path(__file__).parents[2] / "shared"
     if not folder.is_dir():

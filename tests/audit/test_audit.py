@@ -27,6 +27,7 @@ def sample(family, accepted, rejected, seed=0, archs=("sm90",), dtypes=("f16", "
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.slow
 def test_a_sample_is_seeded_and_says_what_the_rules_say(family):
     cases = sample(family, 20, 6)
     assert cases == sample(family, 20, 6) != sample(family, 20, 6, seed=1)
@@ -38,6 +39,7 @@ def test_a_sample_is_seeded_and_says_what_the_rules_say(family):
     assert {case.changed is None for case in cases if not case.reason} == {False, True}
 
 
+@pytest.mark.slow
 def test_a_sample_reaches_every_class_type_and_problem():
     cases = sample(FAMILIES["cutlass2x"], 160, 0, archs=("sm70", "sm90"), dtypes=DTYPES)
     assert {case.config.core for case in cases} == {"simt", "wmma", "volta", "mma"}

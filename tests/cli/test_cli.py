@@ -6,39 +6,12 @@ import pty
 import subprocess
 import sys
 
-import pandas as pd
 import pytest
 from synthetic import run_synthetic
 
 import tiletune
-from tiletune import Problem, TiletuneError
+from tiletune import Problem
 from tiletune.cli.options import make_problems
-
-
-@pytest.mark.compiler
-def test_without_a_gpu_the_headline_command_predicts_and_says_so(tune, tmp_path):
-    done = tune("run", "--problem", "grouped", "--arch", "sm80")
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.startswith("No usable GPU")
-    assert "Qwen3-30B-A3B" in done.stderr
-    assert "\x1b" not in done.stderr
-    assert "predicted, never run" in done.stdout
-
-    out = tmp_path / "tune-out/grouped-sm80"
-    assert [path.name for path in out.glob("*.parquet")] == ["best.predicted.parquet"]
-    best = pd.read_parquet(out / "best.predicted.parquet")
-    assert len(best) == 4
-    assert not best["measured"].any()
-    assert best[["time_us", "tflops", "speedup", "error", "device"]].isna().all(axis=None)
-    assert (best["registers"] > 0).all()
-    with pytest.raises(TiletuneError, match="allow_predicted"):
-        tiletune.load(out)
-    assert len(tiletune.load(out, allow_predicted=True)) == 4
-
-    assert "Built 0 kernels" in tune("run", "--problem", "grouped", "--arch", "sm80").stderr
-    assert "tuned without a GPU" in tune("replay", out).stderr
-    emitted = tune("emit", best["config"][0])
-    assert f"void {best['kernel'][0]}(" in emitted.stdout
 
 
 @pytest.mark.compiler

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from harness import build
-from samples import SHORT_TILES, awkward_problems, claiming_configs, sample_configs
+from samples import SHORT_TILES, awkward_problems, dynamic_scheduler_configs, sample_configs
 
 from tiletune.runner.device import find_device
 from tiletune.runner.driver import Memory
@@ -26,8 +26,8 @@ def structures():
             ending = (c.problem, c.exchange, c.staged_store, c.split_k > 1, c.partials_in_stages)
             for structure in (loop, ending):
                 found.setdefault(structure, (problem.row_major, c))
-    claiming = [(SHORT_TILES, c) for c in claiming_configs(SHORT_TILES, target)]
-    return list(dict.fromkeys([*found.values(), *claiming]))
+    dynamic = [(SHORT_TILES, c) for c in dynamic_scheduler_configs(SHORT_TILES, target)]
+    return list(dict.fromkeys([*found.values(), *dynamic]))
 
 
 @pytest.mark.gpu

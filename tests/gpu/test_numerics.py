@@ -20,25 +20,25 @@ SAMPLES = int(os.environ.get("TILETUNE_TEST_SAMPLES", "2"))
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def kernels(request):
-    """For each problem, its sampled configurations and their builds."""
+    """Gives a problem's sampled configurations with their builds, and skips if it has none."""
     target = find_machine().target
     sampled = {p: sample_configs(FAMILIES[request.param], p, target, SAMPLES) for p in PROBLEMS}
     built = iter(build([config for configs in sampled.values() for config in configs]))
     gpu()
-    return {p: [(config, next(built)) for config in configs] for p, configs in sampled.items()}
+    pairs = {p: [(config, next(built)) for config in configs] for p, configs in sampled.items()}
+    return lambda p: pairs[p] or pytest.skip(f"{request.param} has no kernel for {p}")
 
 
 @pytest.mark.parametrize("problem", PROBLEMS, ids=str)
 def test_sampled_configurations_are_right(problem, kernels):
-    if not kernels[problem]:
-        pytest.skip("the family has no kernel for this problem")
+    sampled = kernels(problem)
     with bench_for(problem) as bench:
         dtype = DTYPES[problem.dtype]
         # cuBLAS takes only some 8-bit problems, and adds no complex bias.
         if dtype.size > 1 and not (dtype.is_complex and problem.bias):
             assert bench.baselines, "cuBLAS must have a routine that agrees with our reference"
         failures = []
-        for config, built in kernels[problem]:
+        for config, built in sampled:
             assert isinstance(built, Artifact), built
             result = bench.verify(bench.bind(Kernel(built, config.launch_options)))
             if not result.ok:
@@ -51,9 +51,7 @@ def test_pytorch_reads_the_problem_as_we_do(problem, kernels):
     pytest.importorskip("torch")
     from torch_agreement import error_against_torch
 
-    if not kernels[problem]:
-        pytest.skip("the family has no kernel for this problem")
-    config, built = kernels[problem][0]
+    config, built = kernels(problem)[0]
     with bench_for(problem) as bench:
         error = error_against_torch(problem, bench, Kernel(built, config.launch_options))
         assert error <= 2 * bench.tolerance.overall
@@ -64,7 +62,7 @@ def test_a_captured_graph_follows_the_offsets(kernels):
     from torch_views import outputs_and_expected, view
 
     problem = next(p for p in PROBLEMS if p.has_experts)
-    for config, built in kernels[problem]:
+    for config, built in kernels(problem):
         with bench_for(problem) as bench:
             launch = bench.bind(Kernel(built, config.launch_options))
             bench.gpu.stream.synchronize()

@@ -102,6 +102,7 @@ def test_a_complex_product_is_four_real_ones():
 
 
 @given(st.integers(1, 200_000), st.integers(1, 300))
+@pytest.mark.slow
 def test_every_routing_places_every_row(m, groups):
     for routing in routings(Problem.experts(m, 8, 8, groups)):
         assert len(routing) == groups

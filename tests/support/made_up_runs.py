@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from tiletune import Problem
 from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.builder import Builder
 from tiletune.codegen.cache import Cache
 from tiletune.codegen.toolchain import find_toolchain
+from tiletune.export.winners import read_tuned
 from tiletune.runner.result import Comparison, Result, Status
 from tiletune.space.families import legal_spaces
 from tiletune.space.ranking import rank
@@ -26,6 +28,8 @@ FEW_WGMMA = {
     **{"cluster_m": (1,), "cluster_n": (1,), "split_k": (1,), "width_step": (0,)},
 }
 FEW_CUTLASS = {"tile_m": (32, 128), "tile_n": (64, 128), "tile_k": (32,), "stages": (3,)}
+LAYERS = [Problem.gemm(m, n, 1024) for n in (1024, 6144) for m in (16, 128, 2048)]
+PLAIN = FEW_CUTLASS | {"exchange": (False,), "stream_k": (False,), "warp_k": (32,)}
 
 
 def made_up_run(
@@ -92,3 +96,7 @@ def compile_example(bundle, folder):
     command += ["-Xlinker", "-rpath,$ORIGIN/lib", "-o", folder / "example"]
     subprocess.run(command, cwd=bundle, check=True)
     return folder / "example"
+
+
+def tuned_run(folder, problems, arch="sm80", narrowed=PLAIN, **options):
+    return read_tuned(made_up_run(folder, problems, arch, narrowed, **options) / "best.parquet")

@@ -82,8 +82,8 @@ def sample_configs(family, problem, target, count):
     return [rng.choice(space.launches(kernel)) for kernel in kernels]
 
 
-def claiming_configs(problem, target):
-    """A grouped `wgmma` kernel for each way in which a claimed tile reaches its consumers."""
+def dynamic_scheduler_configs(problem, target):
+    """A grouped `wgmma` kernel for each way in which the dynamic scheduler hands out tiles."""
     kernels = enumerate_space(FAMILIES["wgmma"], problem, target).kernels
     shuffled = random.Random(str(problem)).sample(kernels, len(kernels))
     ways = {(c.sharers, c.consumers, c.pingpong): c for c in shuffled}

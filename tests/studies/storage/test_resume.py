@@ -25,7 +25,7 @@ from tiletune.studies.storage.resume import open_studies
 from tiletune.studies.storage.store import Store, read_histories
 from tiletune.studies.tuning.carry_over import RETIMED, carry_over
 
-RELEASED = Path(__file__).parents[1] / "fixtures/format-1"
+RELEASED = Path(__file__).parents[2] / "fixtures/format-1"
 A, B = Problem.gemm(16, 512, 512, name="a", weight=3), Problem.gemm(32, 256, 512, name="b")
 OLD, NEW = ENVIRONMENT | {"driver": "12.8"}, ENVIRONMENT | {"driver": "13.0"}
 
@@ -229,7 +229,7 @@ def test_a_released_study_keeps_its_name_whatever_columns_problems_gain(monkeypa
 
 @pytest.mark.slow
 def test_every_stored_configuration_parses_to_its_stored_name():
-    recordings = (Path(__file__).parents[2] / "benchmarks/recordings").glob("*-trmm.json.xz")
+    recordings = (Path(__file__).parents[3] / "benchmarks/recordings").glob("*-trmm.json.xz")
     for source in (RELEASED, EXAMPLE, *recordings):
         for history in load_histories(source):
             for trial in history.screened:

@@ -131,7 +131,7 @@ def test_replay_rebuilds_the_tables_from_the_journal_alone(tmp_path):
 
 def test_columns_are_flat_and_all_in_the_reference(tmp_path):
     run_synthetic(tmp_path, [GEMM], trials=2)
-    docs = Path(__file__).parents[2] / "docs"
+    docs = Path(__file__).parents[3] / "docs"
     documented = set(re.findall(r"`(\w+)`", (docs / "tables.md").read_text()))
     axes = {name for f in FAMILIES.values() for name in f.config_type.names("axis", "launch")}
     assert axes <= set(re.findall(r"`(\w+)`", (docs / "space.md").read_text()))

@@ -23,23 +23,26 @@ def keys(words):
     return dict(word.split("=") for word in words.split())
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def judged(shared):
     rows = map(json.loads, (shared / "validity/configs.jsonl").read_text().splitlines())
     return [(row, check_keys(row, ignore_unknown=True)) for row in rows]
 
 
+@pytest.mark.slow
 def test_cutlass_rules_agree_with_known_outcomes(judged):
     assert len(judged) > 1500
     assert [row for row, verdict in judged if verdict.legal != (row["expect"] == "accept")] == []
 
 
+@pytest.mark.slow
 def test_shared_memory_is_what_the_compiler_found(judged):
     sized = [(row, verdict) for row, verdict in judged if "smem_bytes" in row]
     assert len(sized) > 400
     assert [row for row, verdict in sized if verdict.config.smem_bytes != row["smem_bytes"]] == []
 
 
+@pytest.mark.slow
 def test_every_known_2x_failure_has_a_legal_fix(judged):
     for row, verdict in judged:
         assert verdict.fix or verdict.legal or row["api"] == "3x", row
@@ -168,6 +171,7 @@ def test_any_configuration_gets_an_answer_and_any_fix_is_legal(written):
         (Problem.trmm(512, 512, dtype="cf64", trans=True, conj=True), "sm90", None, "TensorOp"),
     ],
 )
+@pytest.mark.slow
 def test_each_operator_class_has_a_space(problem, arch, asked, found):
     target = TARGETS[arch]
     spaces = legal_spaces(problem, target, ["cutlass2x"], asked and {"op_class": (asked,)})

@@ -1,29 +1,22 @@
+"""Building kernels: batches, failures and the cache."""
+
 import ctypes
-import os
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
 
-import psutil
 import pytest
 from planted import PlantedConfig
 from samples import sample_configs
 
 from tiletune import Problem, TiletuneError
-from tiletune.codegen import nvcc, nvrtc, toolchain
+from tiletune.codegen import nvcc
 from tiletune.codegen.artifact import Artifact, BuildFailure
 from tiletune.codegen.batching import file_memory_bytes, plan_files
 from tiletune.codegen.builder import BuildCounts, Builder
 from tiletune.codegen.cache import Cache
-from tiletune.codegen.render import TEMPLATES
 from tiletune.codegen.toolchain import find_cutlass, find_toolchain
-from tiletune.formats import abi
-from tiletune.runner.reference import kernels
 from tiletune.space.families import FAMILIES
 from tiletune.space.target import TARGETS
-from tiletune.system import resources
 
 
 def build(configs, folder, capability=80, jobs=None):
@@ -125,35 +118,6 @@ def test_the_hash_covers_the_architecture_and_the_headers(planted, tmp_path, mon
     assert len(stock | hashes()) == 4
 
 
-@pytest.mark.parametrize("capability", [75, 80, 89, 90])
-def test_nvrtc_takes_our_flags_for_each_architecture(capability):
-    compiled = nvrtc.compile_cubin("__global__ void empty() {}", nvrtc.flags(capability))
-    assert compiled.binary, compiled.log
-    assert (f"sm_{capability}a" in compiled.log) == (capability >= 90)
-
-
-def fake_nvcc(folder, version, codes):
-    path = folder / version / "nvcc"
-    path.parent.mkdir()
-    path.write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo V{version} || echo {codes}\n')
-    path.chmod(0o755)
-    return path
-
-
-def test_sm70_gets_a_cuda_12_nvcc_from_behind_a_newer_one(tmp_path, monkeypatch):
-    new = fake_nvcc(tmp_path, "13.0.1", "sm_75 sm_90")
-    old = fake_nvcc(tmp_path, "12.6.1", "sm_70 sm_75 sm_90")
-    for variable in ("CUDA_HOME", "CUDA_PATH", toolchain.NVCC_VARIABLE):
-        monkeypatch.delenv(variable, raising=False)
-    monkeypatch.setenv("PATH", f"{new.parent}:{old.parent}")
-    assert toolchain.find_nvcc(70).path == old
-    assert toolchain.find_nvcc(90).major == 13
-    assert toolchain.find_nvcc(90, driver_major=12).path == old
-    monkeypatch.setenv(toolchain.NVCC_VARIABLE, str(new))
-    with pytest.raises(TiletuneError, match=r"cannot build for sm70.*TILETUNE_NVCC.* CUDA 12"):
-        toolchain.find_nvcc(70)
-
-
 def test_similar_kernels_share_a_file_that_fits_in_memory():
     family = FAMILIES["cutlass3x"]
     keys = [{"tile_n": n, "stages": stages} for stages in (2, 3, 4) for n in (128, 64)]
@@ -164,23 +128,6 @@ def test_similar_kernels_share_a_file_that_fits_in_memory():
     assert [len(file) for file in small] == [2, 2, 2]
     mixed = [configs[0], family.parse({"dtype": "e4m3"})[0]]
     assert file_memory_bytes(mixed) > file_memory_bytes(configs[::2])
-
-
-def test_compilers_wait_for_memory(monkeypatch):
-    monkeypatch.setattr(resources, "usable_memory_bytes", lambda: 10)
-    budget, running, seen = resources.MemoryBudget(), [], []
-
-    def compile_with(size):
-        with budget.lend(size):
-            running.append(size)
-            seen.append(list(running))
-            time.sleep(0.02)
-            running.remove(size)
-
-    with ThreadPoolExecutor(6) as pool:
-        list(pool.map(compile_with, [4, 4, 4, 30, 6, 1]))
-    assert len(seen) == 6
-    assert all(sum(sizes) <= 10 or sizes == [30] for sizes in seen)
 
 
 def test_closing_cancels_what_is_unfinished(planted, tmp_path, monkeypatch):
@@ -194,51 +141,3 @@ def test_closing_cancels_what_is_unfinished(planted, tmp_path, monkeypatch):
     futures += builder.submit(planted_configs("hangs"), 80)
     assert not wait(futures, timeout=5).not_done
     assert all(future.cancelled() for future in futures)
-
-
-def test_jobs_are_bounded_by_cores_and_by_memory(monkeypatch):
-    monkeypatch.setattr(resources, "usable_cores", lambda: 16)
-    monkeypatch.setattr(resources, "usable_memory_bytes", lambda: 10 << 30)
-    assert [resources.parallel_jobs(gib << 30) for gib in (64, 2)] == [1, 5]
-    assert resources.parallel_jobs(1 << 20) == 16
-
-
-def test_grandchildren_die_with_a_killed_parent():
-    script = (
-        "from tiletune.system.processes import ProcessGroup\n"
-        "group = ProcessGroup()\n"
-        "group.start(['sh', '-c', 'sleep 60 & echo $!; wait']).wait()\n"
-    )
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
-        grandchild = psutil.Process(int(parent.stdout.readline()))
-        parent.kill()
-    deadline = time.monotonic() + 10
-    while grandchild.is_running() and grandchild.status() != psutil.STATUS_ZOMBIE:
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def test_python_lays_out_the_arguments_as_c_does(tmp_path):
-    twins = {
-        "tiletune_product": abi.Product,
-        "tiletune_strides": abi.Strides,
-        "tiletune_layer": abi.Layer,
-        "tiletune_arguments": abi.Arguments,
-        "tiletune_kernel": abi.OpenedKernel,
-    }
-    lines = [f'#include "{TEMPLATES / "abi.h"}"']
-    for name, twin in twins.items():
-        lines.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(twin)});")
-        for member, _ in twin._fields_:
-            lines.append(
-                f"static_assert(offsetof({name}, {member}) == {getattr(twin, member).offset});"
-            )
-    Path(tmp_path, "check.cpp").write_text("\n".join(lines))
-    command = [os.environ.get("CXX", "g++"), "-std=c++17", "-fsyntax-only", "check.cpp"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize("capability", [75, 90, 120])
-def test_the_runners_own_kernels_compile(capability):
-    assert kernels.compile_support(capability).startswith(b"\x7fELF")

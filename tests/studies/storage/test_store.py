@@ -25,7 +25,7 @@ from tiletune.studies.storage.archive import SUFFIX, load_histories, write_recor
 from tiletune.studies.storage.store import Store, read_histories
 
 EXPERTS = Problem.experts(256, 1024, 512, 16)
-KEPT = sorted((Path(__file__).parents[1] / "fixtures").glob("format-*/study.journal"))
+KEPT = sorted((Path(__file__).parents[2] / "fixtures").glob("format-*/study.journal"))
 
 
 @pytest.mark.slow

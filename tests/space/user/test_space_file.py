@@ -15,7 +15,7 @@ from tiletune.space.target import TARGETS
 from tiletune.space.user.constraints import parse_constraint
 from tiletune.space.user.space_file import parse_space, read_space
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 PROBLEM = Problem.gemm(16, 4096, 4096)
 SMALL = "[axes]\ntile_m = [64]\ntile_k = 64\nstages = [3, 4]\n"
 KINDS = {"a": int, "b": int, "on": bool, "word": str}

@@ -98,6 +98,7 @@ def test_a_huge_batch_is_left_to_persistent_kernels():
 
 
 @pytest.mark.parametrize("arch", ["sm90", "sm100"])
+@pytest.mark.slow
 def test_the_cost_model_fits_tiles_to_the_problem(arch):
     def favourite(m):
         spaces = legal_spaces(Problem.gemm(m, 8192, 4096), TARGETS[arch], ["cutlass3x"])

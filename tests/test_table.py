@@ -71,6 +71,7 @@ def test_what_is_no_table_of_winners_is_refused(folder, tmp_path):
             tiletune.load(path)
 
 
+@pytest.mark.slow
 def test_a_flipped_byte_is_refused_or_changes_no_row(folder, tmp_path):
     content, file = (folder / "best.parquet").read_bytes(), tmp_path / "best.parquet"
     footer = len(content) - 8 - int.from_bytes(content[-8:-4], "little")

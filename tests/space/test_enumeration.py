@@ -19,6 +19,7 @@ SM80, SM90 = TARGETS["sm80"], TARGETS["sm90"]
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.slow
 def test_sampled_rows_are_legal_named_costed_and_rendered(family):
     sampled = 0
     for problem in list(awkward_problems())[::3]:
@@ -57,6 +58,7 @@ def test_pruning_finds_what_trying_every_row_finds(family):
     assert set(space.kernels) == set(legal)
 
 
+@pytest.mark.slow
 def test_bf16_on_sm80_has_thousands_of_kernels():
     for problem in (Problem.gemm(16, 4096, 4096), Problem.experts(128, 1536, 2048, 128)):
         (space,) = legal_spaces(problem, SM80)
@@ -66,12 +68,14 @@ def test_bf16_on_sm80_has_thousands_of_kernels():
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm86", "sm90", "sm120"])
+@pytest.mark.slow
 def test_every_awkward_problem_has_a_kernel(arch):
     for problem in list(awkward_problems())[::4]:
         if arch == "sm90" or not (problem.scales or (problem.side and "16" in problem.dtype)):
             assert legal_spaces(problem, TARGETS[arch])[0].kernels
 
 
+@pytest.mark.slow
 def test_what_wgmma_cannot_serve_goes_to_cutlass():
     def family(problem):
         return legal_spaces(problem, SM90)[0].family.name
@@ -89,6 +93,7 @@ def test_an_empty_space_names_the_rules_that_emptied_it():
 
 
 @pytest.mark.parametrize("target", [SM80, SM90], ids=["sm80", "sm90"])
+@pytest.mark.slow
 def test_the_cost_model_fits_tiles_to_the_problem(target):
     def favourite(m):
         spaces = legal_spaces(Problem.gemm(m, 8192, 4096), target)

@@ -19,7 +19,7 @@ from tiletune.space.target import TARGETS
 from tiletune.space.user.overrides import UserSpace
 from tiletune.studies.storage import tables
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 PROBLEM = Problem.gemm(64, 64, 64, dtype="f32")
 
 
