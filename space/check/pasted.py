@@ -32,9 +32,7 @@ def read_pasted(text: str) -> tuple[list[Reading], str | None]:
         text = text.replace(written, meant)
     log = split_log(text.encode(errors="replace"))
     templates = "|".join(filter(None, (family.checker.templates for family in FAMILIES.values())))
-    # The rest of a long build log is slow to parse, and holds nothing.
-    has_code = re.search(rb"using|typedef|#define|(%s)\s*<" % templates.encode(), log.source)
-    source, is_report = strip_markup(log.source if has_code else b""), _SENTENCE.search(log.source)
+    source, is_report = strip_markup(log.source), _SENTENCE.search(log.source)
     distinct: dict[str, Reading] = {}
     for version in dict.fromkeys(select_branches(source, guess) for guess in (True, False)):
         found = Instantiations(expand_macros(version), templates, bool(is_report))

@@ -11,10 +11,11 @@ MOST_MENTIONS = 50  # in one message, which repeats the same few
 
 _MESSAGE = re.compile(
     rb"[\d)]: {1,3}(?:fatal |catastrophic )?(?:error|warning|note|remark|here|required)\b"
+    rb"|errors? detected in the"
     rb"|detected during|instantiation of|required from|(?:argument types are|object type is): "
 )
 # A quotation that a terminal may have wrapped.
-_QUOTED = re.compile(rb'(?:instantiation of|incomplete type)(?: class)? "[^";`]*"')
+_QUOTED = re.compile(rb'(?:instantiation of|\): error: )[^";^`]{0,80}"[^";`]*"')
 _EXCERPT = re.compile(rb"\s*(?:\d*\s\|(?:\s.*)?|[~ ]*\^[~\s]*)")
 _PLACEHOLDER = re.compile(rb"<(error|expression|unnamed|anonymous)[\w-]*>|\(anonymous namespace\)")
 _BINDING = re.compile(rb"(?:^|[,;] )(?:[\w:]{1,80} ){0,3}(\w{1,80}) ?= ?")

@@ -13,6 +13,7 @@ _NUMBERED = re.compile(
 _NUMBER = re.compile(rb"(?m)^ *(?:\S+?\.\w+[:-])?\d+(?:[:|-]| \|)?")
 _QUOTED = re.compile(rb"(?m)(?:^>(?: .*)?\n){3,}")
 _REPLACED = re.compile(rb"(?m)(?:^-.*\n)+(\+)?|^\+")
+_NO_STATEMENT = re.compile(rb"(?m)(?:^(?![ \t]*#[ a-z])[^;{}\n]*+\n)++")
 _COMMENT = re.compile(rb"//[^\n]*|(?<![\w\"])/\*(?:(?!\*/|```|/\*[^/]).)*+\*/", re.DOTALL)
 # What the grammar misreads: casts among template arguments, CUDA's extensions, and Markdown.
 _NOISE = re.compile(
@@ -31,7 +32,14 @@ def strip_markup(text: bytes) -> bytes:
     text = _NUMBERED.sub(lambda run: _NUMBER.sub(b"", run[0]), text)
     text = _REPLACED.sub(lambda run: _blank(run) if run[0].endswith(b"+") else run[0], text)
     text = re.sub(rb"`(\w+ ?= ?\w+::[^`;\n]+);?`", rb"using \1;", _COMMENT.sub(_blank, text))
+    text = _NO_STATEMENT.sub(_keep_the_end, text)
     return _NOISE.sub(_blank, re.sub(rb"(?<=[<,])(\s*+)\.\.\.(?=\s*[,>])", rb"\1__omitted", text))
+
+
+def _keep_the_end(run: re.Match[bytes]) -> bytes:
+    """Drop a build's log, which is slow to parse, but not a statement that starts at its end."""
+    lines = run[0].split(b"\n")
+    return b"\n".join([b""] * (len(lines) - 200) + lines[-200:])
 
 
 def _blank(found: re.Match[bytes]) -> bytes:

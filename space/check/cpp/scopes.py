@@ -1,5 +1,6 @@
 """Parses C++ with tree-sitter, and lists what each scope defines and instantiates."""
 
+import bisect
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -97,11 +98,11 @@ class Source:
         self.text, self.root = text, Scope()
         self.homes: dict[str, set[Scope]] = defaultdict(set)
         self.uses: dict[str, list[int]] = defaultdict(list)
-        self._scopes: dict[Node, Scope] = {}
+        self._edges = [(0, 0, self.root)]  # each scope from a position on, with a rank for ties
         self._understood = bytearray(len(text))
         self._offset = 0
-        self._tree = _PARSER.parse(text).root_node
-        self._walk(self._tree, self.root)
+        self._walk(_PARSER.parse(text).root_node, self.root)
+        self._spans = sorted(self._edges, key=lambda edge: edge[:2])
         for head in _DEFINITION.finditer(text):
             if not self._understood[head.start()]:
                 self._recover(head.start(), head[1])
@@ -109,10 +110,7 @@ class Source:
             self.uses[use[2].decode()] += [] if use[1] else [use.start()]
 
     def scope_at(self, position: int) -> Scope:
-        node = self._tree.descendant_for_byte_range(position, position + 1)
-        while node and node not in self._scopes:
-            node = node.parent
-        return self._scopes[node] if node else self.root
+        return self._spans[bisect.bisect(self._spans, position, key=lambda edge: edge[0]) - 1][2]
 
     def parse_use(self, start: int) -> Node | None:
         """Parse `A<...>` or `A<...>::B<...>` by itself, so that no error nearby can disturb it."""
@@ -174,18 +172,21 @@ class Source:
                 self._define_constants(node, scope)
         return children, scope
 
-    def _open(self, node: Node, parent: Scope) -> Scope:
-        return self._scopes.setdefault(node, Scope(parent))
+    def _open(self, node: Node, outer: Scope, inner: Scope | None = None) -> Scope:
+        inner, rank = inner or Scope(outer), len(self._edges)
+        self._edges += [(node.start_byte, rank, inner), (node.end_byte, -rank, outer)]
+        return inner
 
     def _open_body(self, node: Node, outer: Scope) -> Scope:
         named = node.child_by_field_name("name") or node.child_by_field_name("declarator")
         name = re.split(r"[<(]", text_of(named))[0].strip(" *&\n")
         if node.type == "namespace_definition":  # it may be opened again, or have no name
+            inner = outer
             for word in re.findall(r"\w+", name):
-                if not outer.definitions.get(word):
-                    outer.definitions[word].append(Definition(None, Scope(outer), None, 0))
-                outer = outer.definitions[word][0].scope
-            return self._scopes.setdefault(node, outer)
+                if not inner.definitions.get(word):
+                    inner.definitions[word].append(Definition(None, Scope(inner), None, 0))
+                inner = inner.definitions[word][0].scope
+            return self._open(node, outer, inner)
         body = self._open(node, outer)
         for clause in node.named_children:
             if clause.type == "base_class_clause":
