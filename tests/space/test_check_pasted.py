@@ -98,6 +98,13 @@ def tiles(text):
             "",
         ),
         (
+            "namespace n { template <int M> struct Wide { using T = GemmShape<M, 128, 32>; };"
+            "template <template <int> class Kind> using Of = typename Kind<64>::T;",
+            "Of<Wide>",
+            'void f() { printf("Gemm<%d, %d>", 1, 2); } }',
+        ),
+        ("", "GemmShape<\n64 ,\n128 ,\n32 \n>", ""),
+        (
             "template <int M> void f() { if constexpr (M > 64) { skipped(); } else {",
             "GemmShape<M, 128, 32>",
             "} } int main() { f<64>(); f<256>(); }",
@@ -174,7 +181,7 @@ def test_every_meaning_of_an_alias_is_judged(form):
             "dtype_a is 'Of<...>::T'",
         ),
         (gemm(rest=", ..."), "`...` stands for some arguments"),
-        (gemm(rest=f"{TAIL}, 8, 8, OpMultiplyAdd"), "a flag is 'OpMultiplyAdd'"),
+        (gemm(rest=f"{TAIL}, 8, 8, OpMultiplyAdd"), "the flag is 'OpMultiplyAdd'"),
         (gemm(tile=f"{DEFAULTS.replace('TensorOp', 'Simt')}::ThreadblockShape"), "tile is"),
         (gemm(tile=f"{DEFAULTS}::WarpShape"), "tile is"),
         (hopper().replace("Sm90", "Sm100", 1), "the epilogue has arch sm100"),

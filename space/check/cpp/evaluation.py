@@ -142,38 +142,28 @@ class Evaluator:
                 bound = frame.arguments.get(scope, {}).get(name, Term(name, owner=library.UNBOUND))
                 if args is None or (template := as_term(bound)).owner == library.UNBOUND:
                     return bound
-                return self.look_up(
-                    template.name, args, Frame(self._source.root, {}), template.owner
-                )
+                return self.look_up(template.name, args, self._home(template.name), template.owner)
             if (found := self._member(name, args, frame._replace(scope=scope))) is not None:
                 return found
             scope = scope.parent
-        if self._everywhere and not owner and args is None:
-            homes = self._source.homes.get(name, set())
-            if len(homes) == 1:
-                found = self._member(name, args, Frame(next(iter(homes)), {}))
-                return Term(name) if found is None else found
+        anywhere = self._everywhere and not owner and args is None
+        if anywhere and (found := self._member(name, args, self._home(name))) is not None:
+            return found
         return library.simplify(Term(name, args or (), owner))
 
+    def _home(self, name: str) -> Frame:
+        """Return the scope that defines a name if only one does, or else the outermost."""
+        homes = self._source.homes.get(name, ())
+        return Frame(next(iter(homes)) if len(homes) == 1 else self._source.root, {})
+
     def _member(self, name: str, args: tuple[Value, ...] | None, frame: Frame) -> Value | None:
-        definitions = [
-            each
-            for each in frame.scope.definitions.get(name, ())
-            if (each.template is None) == (args is None)
-            and (each.template or each not in self._active)
-        ]
+        definitions = self._candidates(frame.scope, name, args)
         self._steps += len(definitions) // 100
         if not definitions:
             return self._inherited(name, args, frame)
         if self._is_report and self._kernels and args is None:  # a change shown after the code
-            later = self._source.root.definitions.get(name, ())
-            definitions += [
-                each
-                for each in later
-                if each.position > self._kernels[-1]
-                and not each.template
-                and each not in self._active
-            ]
+            later = self._candidates(self._source.root, name, args)
+            definitions += [each for each in later if each.position > self._kernels[-1]]
         arguments, definition = frame.arguments, None
         if args is not None:
             primaries = [each for each in definitions if not _header(each).pattern]
@@ -203,6 +193,13 @@ class Evaluator:
         found, steps, _ = self._known[key]
         self._steps = before + steps
         return found
+
+    def _candidates(self, scope: Scope, name: str, args: object) -> list[Definition]:
+        """Return a scope's templates of this name if there are `args`, or else its aliases."""
+        found = (
+            x for x in scope.definitions.get(name, ()) if bool(x.template) == (args is not None)
+        )
+        return [each for each in found if each.template or each not in self._active]
 
     def _inherited(self, name: str, args: tuple[Value, ...] | None, frame: Frame) -> Value | None:
         guard = Definition(None, frame.scope, None, -1)

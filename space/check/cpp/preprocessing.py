@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 # Line numbers, as an editor or `grep -n` prints them; and the marks of a quotation or a patch.
 _NUMBERED = re.compile(
-    rb"(?m)(?:^ {0,8}(?:\S{1,200}\.\w{1,4}[:-])?\d+(?:[:|-]|\s\||(?=\s)).*\n){3,}"
+    rb"(?m)(?:^ {0,8}(?:\S{1,200}\.\w{1,4}[:-])?\d+(?:[:|-]|\s\||(?=\s)(?! *[,>*]| /\s)).*\n){3,}"
 )
 _NUMBER = re.compile(rb"(?m)^ *(?:\S+?\.\w+[:-])?\d+(?:[:|-]| \|)?")
 _QUOTED = re.compile(rb"(?m)(?:^>(?: .*)?\n){3,}")

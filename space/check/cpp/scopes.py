@@ -16,7 +16,9 @@ _DEFINITION = re.compile(
     rb"\b(?:using\s+(\w+)\s*=|typedef\b|constexpr\b|const\s+int\b|int\s+const\b)"
 )
 # A name with template arguments, unless it heads a specialisation.
-_USE = re.compile(rb"(>\s*+(?:struct|class)\s+)?\b(?:\w{1,80}::(?:template )?){0,8}(\w++)\s*+<")
+_USE = re.compile(
+    rb"(>\s*+(?:struct|class)\s+)?\b(?:\w{1,80}::(?:template )?){0,8}(\w++)\s*+<(?![<=%])"
+)
 _MEMBER_TEMPLATE = re.compile(rb"\s*::\s*(template\s+)?\w+\s*<")
 _BRACKET = re.compile(rb"[<>;]|\([^();]*\)")
 _BODIES = ("struct_specifier", "class_specifier", "namespace_definition", "function_definition")

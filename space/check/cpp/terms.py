@@ -48,6 +48,7 @@ class Term:
 
 
 Value = Term | int
+OMITTED = Term("__omitted")  # where a user wrote `...` for some arguments
 
 
 def as_term(value: Value) -> Term:

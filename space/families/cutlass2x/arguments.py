@@ -4,34 +4,16 @@ import re
 from collections.abc import Iterator, Mapping
 
 from tiletune.space.check.cpp.library import element_of
-from tiletune.space.check.cpp.terms import Instantiation, Term, Value, as_term
+from tiletune.space.check.cpp.terms import OMITTED, Instantiation, Term, Value, as_term
 from tiletune.space.check.reading import CHOICES, KERNEL, Reading
-from tiletune.space.elements import ELEMENTS, FP8
+from tiletune.space.elements import ELEMENTS
 from tiletune.space.families.cutlass2x.parsing import OPERATORS
 from tiletune.space.families.cutlass2x.tags import TAGS
+from tiletune.space.families.cutlass2x.templates import COVERED, DEFAULT_SHAPES, KEYS, PARAMETERS
 
-_MIDDLE = "dtype_c layout_c dtype_acc op_class arch tile warp instruction epilogue swizzle stages"
-_DEVICE = f"dtype_a layout_a dtype_b layout_b {_MIDDLE}"
-_KERNEL = f"dtype_a layout_a transform align_a dtype_b layout_b transform align_b {_MIDDLE}"
-_PERMUTES = "- - - permute permute permute"  # after the flags for gather and scatter
-# Each template's parameters, in order. `-` is a flag that does not decide whether it is legal.
-_PARAMETERS = {
-    "Gemm": f"{_DEVICE} align_a align_b - operator {_PERMUTES}",
-    "GemmUniversal": f"{_DEVICE} align_a align_b operator transform transform {_PERMUTES}",
-    "GemmBatched": f"{_DEVICE} align_a align_b operator",
-    "GemmArray": f"{_DEVICE} align_a align_b operator",
-    "GemmComplex": f"{_DEVICE} transform transform operator",
-    "GemmSplitKParallel": f"{_DEVICE} align_a align_b operator".replace(
-        "swizzle", "sum reduction swizzle"
-    ),
-    "Trmm": f"{_DEVICE} align_a align_b - operator conj".replace("_a d", "_a side fill diag d"),
-    "DefaultGemmGrouped": f"{_KERNEL} - operator - permute",
-    "DefaultGemmUniversal": f"{_KERNEL} operator - {_PERMUTES}",
-    "DefaultGemm": f"{_KERNEL.replace(' transform', '')} - operator - {_PERMUTES}",
-}
 # Other kernels are found too, so that they are reported as not covered and not passed over.
 TEMPLATES = (
-    "|".join(_PARAMETERS)
+    "|".join(PARAMETERS)
     + r"|(?:Default)?(?:Gemm\w{0,20}With\w+|\w{0,9}(?:Sparse|Ell|Dual|B2b)Gemm\w*|Symm|Rank2?K\w*)"
     + r"|Default(?:Gemm(?!Config|Type)|Trmm|Conv\dd|B2b)\w+|GemmSparse\w+"
 )
@@ -41,35 +23,6 @@ _CHOICES = CHOICES | {
     "fill": {"kLower": "lower", "kUpper": "upper"},
     "diag": {"kNonUnit": "nonunit", "kUnit": "unit"},
     "operator": {name: name for name in OPERATORS if name.startswith("Op")},
-}
-_MEMBERS = {
-    **{f"Element{x}": f"dtype_{x.lower()}" for x in "ABC"},
-    **{f"Layout{x}": f"layout_{x.lower()}" for x in "ABC"},
-    **{f"kAlignment{x}": f"align_{x.lower()}" for x in "AB"},
-    **{f"kTransform{x}": "transform" for x in "AB"},
-    **{"ElementAccumulator": "dtype_acc", "OperatorClass": "op_class", "ArchTag": "arch"},
-    **{"ThreadblockShape": "tile", "WarpShape": "warp", "InstructionShape": "instruction"},
-    **{"EpilogueOutputOp": "epilogue", "ThreadblockSwizzle": "swizzle", "kStages": "stages"},
-    "Operator": "operator",
-}
-# Arguments that set no key, and the values that they may have.
-_PLAIN = {
-    "-": r"[01]|k[A-Z]\w+",
-    "transform": "kNone|kConjugate",
-    "conj": "kNone|kConjugate|[01]",
-    "swizzle": r"Gemm\w*(Identity|Horizontal)ThreadblockSwizzle|ThreadblockSwizzleStreamK",
-    "permute": "NoPermute",
-    "sum": "Convert",
-    "reduction": "ReduceAdd",
-}
-# The aliases of CUTLASS's examples, which a question often shows without their kernel.
-_ALIASES = {
-    **_MEMBERS,
-    **{f"ElementInput{x}": f"dtype_{x.lower()}" for x in "AB"},
-    **{f"LayoutInput{x}": f"layout_{x.lower()}" for x in "AB"},
-    **{"ElementOutput": "dtype_c", "LayoutOutput": "layout_c", "NumStages": "stages"},
-    **{"ShapeMMAThreadBlock": "tile", "ShapeMMAWarp": "warp", "ShapeMMAOp": "instruction"},
-    **{"MMAOp": "op_class", "SmArch": "arch"},
 }
 _FUNCTOR = re.compile(
     r"LinearCombination(Clamp|Relu0?|LeakyRelu|GELU|Sigmoid|Silu|HardSwish|Generic)?"
@@ -81,31 +34,27 @@ def read_types(found: list[Instantiation]) -> Iterator[tuple[Instantiation, Read
     """Read those instantiations that are 2.x kernels. `reference::device::Gemm` is none."""
     for each in found:
         term = each.term
-        if (
-            term.members
-            or (len(term.args) < 6 and not _is_cut(term))
-            or not re.fullmatch(TEMPLATES, term.name)
-        ):
-            continue
-        if not term.name.startswith("Default") and not term.is_in("gemm", "device"):
+        is_kernel = term.name.startswith("Default") or term.is_in("gemm", "device")
+        is_long = len(term.args) >= 6 or OMITTED in term.args
+        if term.members or not (is_kernel and is_long and re.fullmatch(TEMPLATES, term.name)):
             continue
         reading = Reading(term.name, is_inner=term.name in ("DefaultGemm", "DefaultGemmUniversal"))
-        if term.name in _PARAMETERS:
+        if term.name in PARAMETERS:
             _read_arguments(reading, term)
             _read_our_epilogues(reading, as_term(each.nearby("Kernel")))
         else:
             reading.is_other_kind = True
-            reading.unread[KERNEL] = f"the rules cover {', '.join(_PARAMETERS)}, and not this"
+            reading.unread[KERNEL] = f"the rules cover {', '.join(PARAMETERS)}, and not this"
         yield each, reading
 
 
 def read_aliases(aliases: Mapping[str, Instantiation]) -> list[Reading]:
     """Read shapes and types that no kernel uses, by their usual names. That can show faults."""
-    found = {_ALIASES[name]: each for name, each in aliases.items() if name in _ALIASES}
+    found = {KEYS[name]: each for name, each in aliases.items() if name in KEYS}
     if not {"tile", "warp"} <= found.keys():
         return []
     reading = Reading("aliases", found["tile"].line)
-    for key in f"{_DEVICE} align_a align_b align_c operator".split():
+    for key in (*PARAMETERS["GemmArray"].split(), "align_c"):
         if key in found and key not in ("epilogue", "swizzle"):
             name = found[key].term.name
             reading.take(key, int(name) if name.isdecimal() else found[key].term, _CHOICES)
@@ -118,22 +67,17 @@ def read_aliases(aliases: Mapping[str, Instantiation]) -> list[Reading]:
     return [reading]
 
 
-def _is_cut(term: Term) -> bool:
-    """Whether the user wrote `...` for some arguments, which hides the places of the later ones."""
-    return Term("__omitted") in term.args
-
-
 def _read_arguments(reading: Reading, term: Term) -> None:
     keys = reading.keys
     keys["problem"] = {"Trmm": "trmm", "DefaultGemmGrouped": "grouped"}.get(term.name, "gemm")
-    parameters = _PARAMETERS[term.name].split()
-    if _is_cut(term):
-        term = Term(term.name, term.args[: term.args.index(Term("__omitted"))])
+    parameters = PARAMETERS[term.name].split()
+    if OMITTED in term.args:  # which hides the places of the later ones
+        term = Term(term.name, term.args[: term.args.index(OMITTED)])
         hidden = [*parameters[len(term.args) :], "align_c"]
         reading.unread |= dict.fromkeys(hidden, "`...` stands for some arguments; paste them too")
-    given = dict(zip(parameters, map(_follow_member, term.args), strict=False))
-    for key, value in zip(parameters, map(_follow_member, term.args), strict=False):
-        if not _is_default(key, as_term(value), given):
+    given = list(zip(parameters, map(_follow_member, term.args), strict=False))
+    for key, value in given:
+        if not _is_default(key, as_term(value), dict(given)):
             _read_argument(reading, key, value)
     required = parameters.index("stages" if "Default" in term.name else "layout_c")
     if len(term.args) <= required and "stages" not in reading.unread:
@@ -155,11 +99,11 @@ def _read_arguments(reading: Reading, term: Term) -> None:
 def _follow_member(value: Value) -> Value:
     """Replace a member of another kernel, such as `Gemm::WarpShape`, by that kernel's argument."""
     member = as_term(value)
-    kernel = member.owner if member.name in _MEMBERS else None
-    while kernel and kernel.name not in _PARAMETERS:  # through GemmGrouped<Default...::GemmKernel>
+    kernel = member.owner if member.name in KEYS else None
+    while kernel and kernel.name not in PARAMETERS:  # through GemmGrouped<Default...::GemmKernel>
         kernel = as_term(kernel.args[0]) if len(kernel.args) == 1 else kernel.owner
-    named = zip(_PARAMETERS[kernel.name].split(), kernel.args, strict=False) if kernel else ()
-    found = [arg for key, arg in named if key == _MEMBERS[member.name]]
+    named = zip(PARAMETERS[kernel.name].split(), kernel.args, strict=False) if kernel else ()
+    found = [arg for key, arg in named if key == KEYS[member.name]]
     return _follow_member(found[-1 if member.name.endswith("B") else 0]) if found else value
 
 
@@ -169,17 +113,17 @@ def _is_default(key: str, value: Term, given: Mapping[str, Value]) -> bool:
         return value.name == "__error"
     chosen = [as_term(given.get(each, 0)).name for each in ("op_class", "arch", "dtype_a")]
     is_own = [as_term(each).name for each in value.owner.args[:3]] == chosen
-    return is_own and _MEMBERS.get(value.name, "").split("_")[0] == key.split("_")[0]
+    return is_own and KEYS.get(value.name, "").split("_")[0] == key.split("_")[0]
 
 
 def _read_argument(reading: Reading, key: str, value: Value) -> None:
     name = as_term(value).name
     if key == "epilogue":
         _read_epilogue(reading, as_term(value))
-    elif key not in _PLAIN:
+    elif key not in COVERED:
         reading.take(key, value, _CHOICES)
-    elif not re.fullmatch(_PLAIN[key], name):
-        reading.refuse("a flag" if key == "-" else f"the {key}", value, "CUTLASS's usual ones")
+    elif not re.fullmatch(COVERED[key], name):
+        reading.refuse(f"the {key}", value, "CUTLASS's usual ones")
     elif name == "ThreadblockSwizzleStreamK":
         reading.keys["stream_k"] = True
     elif key == "swizzle" and "Grouped" not in reading.name:
@@ -255,20 +199,8 @@ def _defaults(keys: dict[str, object], name: str) -> dict[str, object]:
     found = {"op_class": op_class, "arch": arch, "operator": operator}
     found["dtype_acc"] = keys.get("dtype_c", dtype)
     found["stages"] = 3 if op_class == "tensorop" and arch not in ("sm70", "sm75") else 2
-    if op_class == "simt":
-        bytewise = dtype == "s8"
-        shapes = "128x128x32 32x64x32 1x1x4" if bytewise else "128x128x8 32x64x8 1x1x1"
-    elif op_class == "wmma":
-        return found
-    elif dtype == "cf64" or (dtype == "f64" and arch != "sm90"):
-        shapes = "64x64x16 32x32x16" if dtype == "cf64" else "128x128x16 32x64x16"
-        shapes += " 16x8x4" if arch == "sm90" else " 8x8x4"
-    elif arch in ("sm70", "sm75") and dtype != "s8":
-        shapes = "128x256x32 64x64x32 " + ("8x8x4" if arch == "sm70" else "16x8x8")
-    else:
-        deep = "8x8x16" if arch == "sm75" else "16x8x32"
-        usual = "16x8x4" if dtype == "f64" else "16x8x16"
-        shapes = "128x256x64 64x64x64 " + (deep if dtype in ("s8", *FP8) else usual)
     if trmm:
         found["align_a"] = ELEMENTS[dtype].vector
-    return found | dict(zip(("tile", "warp", "instruction"), shapes.split(), strict=True))
+    kind = f"{op_class} {arch} {dtype}"
+    shapes = next(shapes for pattern, shapes in DEFAULT_SHAPES.items() if re.search(pattern, kind))
+    return found | dict(zip(("tile", "warp", "instruction"), shapes.split(), strict=False))

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tiletune.errors import TiletuneError
 from tiletune.space.check.cpp.library import element_of
-from tiletune.space.check.cpp.terms import Instantiation, Term, Value, as_term
+from tiletune.space.check.cpp.terms import OMITTED, Instantiation, Term, Value, as_term
 from tiletune.space.check.reading import CHOICES, KERNEL, Reading
 from tiletune.space.elements import ELEMENTS
 from tiletune.space.families.cutlass3x.parsing import parse_keys
@@ -57,10 +57,10 @@ def read_types(found: list[Instantiation]) -> Iterator[tuple[Instantiation, Read
         yield each, _read_kernel(each, None, each.term)
 
 
-def _builder(term: Term, part: str) -> Term | None:
+def _builder(term: Term | None, part: str) -> Term | None:
     """Return the `gemm` or `epilogue` builder that `term` is or comes from, or None."""
-    term = term.owner if term.name == "CollectiveOp" and term.owner else term
-    if term.name != "CollectiveBuilder" or not term.is_in(part, "collective"):
+    term = term.owner if term and term.name == "CollectiveOp" else term
+    if not term or term.name != "CollectiveBuilder" or not term.is_in(part, "collective"):
         return None
     has_tile_first = len(term.args) > 2 and as_term(term.args[2]).name in ("Shape", "tuple")
     if not (term.owner and term.owner.owner) and has_tile_first != (part == "epilogue"):
@@ -70,15 +70,10 @@ def _builder(term: Term, part: str) -> Term | None:
 
 def _read_kernel(where: Instantiation, mainloop: Term | None, epilogue: Term | None) -> Reading:
     reading = Reading(where.term.name, keys={"api": "3x", "problem": "gemm"})
-    loop, store = (
-        mainloop and _builder(mainloop, "gemm"),
-        epilogue and _builder(epilogue, "epilogue"),
-    )
+    loop, store = _builder(mainloop, "gemm"), _builder(epilogue, "epilogue")
     for builder, given, count in ((loop, mainloop, 13), (store, epilogue, 14)):
-        if builder and (len(builder.args) < count or Term("__omitted") in builder.args):
-            reading.unread[KERNEL] = (
-                f"a builder lacks some of its {count} arguments; paste them all"
-            )
+        if builder and (len(builder.args) < count or OMITTED in builder.args):
+            reading.unread[KERNEL] = f"a builder lacks some of its {count} arguments; paste all"
             return reading
         if builder and builder is given and reading.name == "GemmUniversal":
             message = "the kernel is given a builder itself; add ::CollectiveOp to it"
@@ -120,20 +115,15 @@ def _read_problem(reading: Reading, shape: Term) -> None:
 
 def _read_arguments(reading: Reading, keys: str, args: tuple[Value, ...]) -> None:
     for key, value in zip(keys.split(), args, strict=False):
-        match (
-            value.args[0]
-            if isinstance(value, Term) and value.name == "*" and "layout" in key
-            else value
-        ):
-            case Term("Stride" | "tuple", (first, second, _)) if "layout" in key and 1 in (
-                first,
-                second,
-            ):
+        term = as_term(value)
+        if key.startswith("layout"):
+            value = term = as_term(term.args[0]) if term.name == "*" else term
+            if term.name in ("Stride", "tuple") and len(term.args) == 3 and 1 in term.args[:2]:
                 # B's stride is written along n and then k, and the others' along m first.
-                by_rows = (second == 1) != (key == "layout_b")
-                reading.take(key, Term("RowMajor" if by_rows else "ColumnMajor"), _CHOICES)
-            case argument if key != "-":
-                reading.take(key, argument, _CHOICES)
+                by_rows = (term.args[1] == 1) != (key == "layout_b")
+                value = Term("RowMajor" if by_rows else "ColumnMajor")
+        if key != "-":
+            reading.take(key, value, _CHOICES)
 
 
 def _read_schedule(reading: Reading, key: str, value: Value, names: Collection[str]) -> None:
@@ -153,9 +143,9 @@ def _read_mainloop(reading: Reading, args: tuple[Value, ...]) -> None:
             keys |= {"stages": 0, "carveout": 0}
         case Term("StageCountAutoCarveout", (int(carveout),)):
             keys |= {"stages": 0, "carveout": carveout}
-        case Term("StageCountAutoCarveoutEpi") | Term(
-            "StageCountAutoCarveout", (Term("sizeof", (Term("SharedStorage" | "TensorStorage"),)),)
-        ):
+        case Term("StageCountAutoCarveout", (Term("sizeof", (Term(name),)),)) if "Storage" in name:
+            keys["stages"] = 0
+        case Term("StageCountAutoCarveoutEpi"):
             keys["stages"] = 0
         case other:
             reading.refuse("stages", other, "StageCount, StageCountAuto and its Carveout")
