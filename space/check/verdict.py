@@ -75,6 +75,9 @@ def check_reading(reading: Reading, overrides: Mapping[str, object]) -> Verdict:
     except TiletuneError as error:  # such as a tile of 0 rows
         named_family(keys).checker.parse({"api": keys.get("api"), **overrides})
         return Verdict(None, [], unread=[str(error)])
+    if [reason.rule for reason in verdict.reasons] == ["fits_shared_memory"] and "api" not in keys:
+        tag = f"arch_tag={keys.get('arch_tag', keys['arch'])}"
+        reading.notes.append(f"for a GPU with more memory than its tag, add {tag} and arch=GPU")
     return Verdict(None, reading.faults + verdict.reasons) if reading.faults else verdict
 
 
@@ -95,6 +98,7 @@ def _judge_without(keys: Mapping[str, object], unread: Collection[str]) -> list[
     checker = named_family(keys).checker
     whole, target = checker.parse(keys)
     hidden = {form.format(key) for key in unread for form in _FIELD_FORMS}
+    hidden |= {"math"} if "operator" in unread else set()
     if "arch" in unread:
         hidden, target = {*hidden, "arch_tag"}, object.__new__(type(target))
     config = object.__new__(type(whole))

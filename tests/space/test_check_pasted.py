@@ -228,6 +228,12 @@ def test_another_kind_of_kernel_is_named_and_leaves_the_status_alone():
     assert run(text).exit_code == 0
 
 
+def test_a_kernel_too_large_for_its_tag_says_how_to_name_the_gpu():
+    text = gemm(rest=TAIL.replace(", 3", ", 12"))
+    assert "arch_tag=sm80" in verdicts(text)[0]["notes"][0]
+    assert verdicts(text, "arch_tag=sm80", "arch=sm90")[0]["legal"]
+
+
 def test_a_key_supplies_an_argument_that_was_not_read():
     assert verdicts(gemm(tile="Lost"), "tile=128x128x32")[0]["legal"]
 
