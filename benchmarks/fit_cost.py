@@ -22,7 +22,7 @@ from tiletune.space.families.cutlass2x import cost as cutlass2x
 from tiletune.space.families.wgmma import cost as wgmma
 from tiletune.space.families.wgmma.cost import Floats
 from tiletune.space.fitted import Estimate, Fit
-from tiletune.space.problem import KINDS
+from tiletune.space.problem import PRODUCT_KINDS
 from tiletune.studies.records import History
 from tiletune.studies.storage.archive import load_histories
 
@@ -81,7 +81,7 @@ class Case:
         found = self.estimate(fit)
         traits = np.array(list(found.traits.values()), float)
         both = np.concatenate([traits * found.streaming, traits * (1 - found.streaming)]).T
-        own = (OWN_SHARE * (kind == self.history.problem.kind) for kind in KINDS)
+        own = (OWN_SHARE * (kind == self.history.problem.kind) for kind in PRODUCT_KINDS)
         return np.concatenate([share * both for share in (1, *own)], axis=1)
 
 
@@ -125,10 +125,10 @@ def report_held_out(cases: list[Case], fit: Constants, folds: int = 5) -> None:
 
 def write(cases: list[Case], fit: Constants, model: Fit, only: str | None) -> None:
     names = cases[0].estimate(fit).traits
-    shared, *own = fit_corrections(cases, fit).reshape(1 + len(KINDS), 2, len(names))
+    shared, *own = fit_corrections(cases, fit).reshape(1 + len(PRODUCT_KINDS), 2, len(names))
     corrections = {
         kind: dict(zip(names, (shared + OWN_SHARE * each).T.round(4).tolist(), strict=True))
-        for kind, each in zip(KINDS, own, strict=True)
+        for kind, each in zip(PRODUCT_KINDS, own, strict=True)
         if any(case.history.problem.kind == kind for case in cases)
     }
     if only:

@@ -1,7 +1,8 @@
-"""The `wgmma` family against the vendor's kernels: tune each suite, then time the winners afresh.
+"""Our Hopper kernels against their peers: tune each suite, then time the winners afresh.
 
 python benchmarks/hopper.py [SUITE...] [--inductor] [--out DIR]
 
+It needs PyTorch; the block suites also sgl-deep-gemm, and the moe suites vllm.
 Prints Markdown, and leaves the figures in DIR/hopper.json for `chart.py`.
 """
 
@@ -9,10 +10,13 @@ import argparse
 import json
 import statistics
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from harness import bench_for, open_kernels
+from harness import bench_for, gpu, open_kernels
 from rivals import inductor, rivals
 from suites import SUITES
 
@@ -20,6 +24,7 @@ import tiletune
 from tiletune import Problem
 from tiletune.codegen.artifact import Artifact
 from tiletune.codegen.cache import Cache
+from tiletune.runner.bench import Bench
 from tiletune.runner.launch import Kernel
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key
@@ -38,14 +43,18 @@ def floor_us(problem: Problem) -> float:
     return max(problem.flops / TFLOPS[problem.dtype] / 1e6, traffic_bytes(problem) / BYTES_PER_US)
 
 
-def measure(
-    problem: Problem, winner: Config, kernel: Kernel, overlapping: Kernel, with_inductor: bool
-) -> Figures:
+def compile_peers(problem: Problem) -> None:
+    """Peers compile a kernel on its first call, and keep it on disk."""
+    with closing(Bench(gpu(), problem)) as bench:
+        rivals(bench)
+
+
+def measure(problem: Problem, winner: Config, kernel: Kernel, with_inductor: bool) -> Figures:
     with bench_for(problem) as bench:
         ours = bench.bind(kernel)
         checked = bench.verify(ours)
         assert checked.ok, checked
-        others = rivals(bench) | {"dependent launch": bench.bind(overlapping)}
+        others = rivals(bench)
         if with_inductor and problem.groups == 128 and problem.m <= 8192 and not problem.scales:
             others["Inductor"] = inductor(bench)
         times = map(statistics.median, bench.timer.interleave([ours, *others.values()], rounds=9))
@@ -55,7 +64,6 @@ def measure(
             "winner": winner.label,
             "time_us": time_us,
             "floor_share": floor_us(problem) / time_us,
-            "dependent_gain": time_us / other_us.pop("dependent launch"),
             "speedups": {name: us / time_us for name, us in other_us.items()},
             "error": checked.error,
             "vendor_error": min((r.error or 0 for _, r in bench.baselines.values()), default=None),
@@ -79,9 +87,8 @@ def report(suite: str, rows: list[Figures]) -> None:
     print()
     for name, values in speedups.items():
         print(f"- {name}: mean {statistics.geometric_mean(values):.3f}, lowest {min(values):.3f}")
-    gain = statistics.geometric_mean(row["dependent_gain"] for row in rows)
     exact = sum(row["repeats_exactly"] for row in rows)
-    print(f"- dependent launch adds {gain:.3f}; {exact} of {len(rows)} repeat bit for bit")
+    print(f"- {exact} of {len(rows)} repeat bit for bit")
     if ratios := [row["error"] / row["vendor_error"] for row in rows if row["vendor_error"]]:
         print(f"- error at most {max(ratios):.2f} times cuBLAS's", flush=True)
 
@@ -94,14 +101,14 @@ def main() -> None:
     options = parser.parse_args()
 
     figures = {}
+    chosen = (problem for suite in options.suites or SUITES for problem in SUITES[suite])
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        list(pool.map(compile_peers, [p for p in chosen if p.kind == "moe" or p.scales == "block"]))
     for suite in options.suites or SUITES:
         problems = SUITES[suite]
-        result = tiletune.tune(
-            problems, arch="sm90", family="wgmma", out=options.out / suite, require_gpu=True
-        )
+        result = tiletune.tune(problems, arch="sm90", out=options.out / suite, require_gpu=True)
         winners = [config_from_key(key) for key in result.best["config"]]
-        overlapping = [winner.changed({"dependent_launch": 1}) for winner in winners]
-        each = zip(problems, winners, open_kernels(winners), open_kernels(overlapping), strict=True)
+        each = zip(problems, winners, open_kernels(winners), strict=True)
         figures[suite] = [measure(*one, options.inductor) for one in each]
         report(suite, figures[suite])
         built = map(Cache().find, result.trials["kernel_hash"].unique())

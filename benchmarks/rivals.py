@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,6 +20,11 @@ def rivals(bench: Bench) -> dict[str, Launch]:
     problem = bench.problem
     if problem.kind == "trmm" and problem.dtype != "bf16":
         return {name: launch for name, (launch, _) in bench.baselines.items()}
+    if problem.kind == "moe":
+        return {"vLLM's Triton": _fastest_peer(bench, import_module("peer_vllm"))}
+    if problem.scales == "block":
+        vendor = {name: launch for name, (launch, _) in bench.baselines.items()}
+        return {"DeepGEMM": _fastest_peer(bench, import_module("peer_deepgemm")), **vendor}
     fp8 = {"out_dtype": torch.bfloat16, "use_fast_accum": problem.fast_accum}
     if problem.has_experts and problem.scales:
         found = {"torch._scaled_grouped_mm": partial(torch._scaled_grouped_mm, **fp8)}
@@ -85,7 +92,31 @@ def _best_heuristic(bench: Bench) -> Launch:
     answers = bench.gpu.cublas.matmuls(
         bench.problem, operands.product(whole, 0), vectors, LT_ANSWERS
     )
-    launches = [partial(_matmul, bench, answer) for answer in answers]
+    return _fastest(bench, [partial(_matmul, bench, answer) for answer in answers])
+
+
+def _fastest_peer(bench: Bench, peer: ModuleType) -> Launch:
+    """The fastest of a library's settings, each of which must agree with our reference."""
+    stream, launches = torch.cuda.ExternalStream(bench.gpu.stream.handle), []
+    cycle, whole = bench.operands.placement.cycle, bench.operands.placement.wholes[0]
+
+    def launch(run: Callable[[int], object], iteration: int) -> None:
+        with torch.cuda.stream(stream):
+            run(iteration % cycle)
+
+    for name, run in peer.contenders(bench).items():
+        with torch.cuda.stream(stream):
+            got = run(0)().flatten()
+            expected = view(bench.verifier.references[0] + 8 * whole.d, len(got), torch.float64)
+            error = ((got - expected).norm() / expected.norm()).item()
+        assert error < 2 * bench.tolerance.overall, f"{peer.__name__}, {name}: {error}"
+        launches.append(partial(launch, run))
+        for iteration in range(cycle):  # fills PyTorch's allocator, as in `torch_launch`
+            launches[-1](iteration)
+    return _fastest(bench, launches)
+
+
+def _fastest(bench: Bench, launches: list[Launch]) -> Launch:
     for launch in launches:
         launch(0)
     medians = [sorted(samples)[1] for samples in bench.timer.interleave(launches, rounds=3)]

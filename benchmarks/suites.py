@@ -38,12 +38,35 @@ def grouped_suite(tokens: tuple[int, ...] = (16, 128, 1024, 4096), **options: An
     ]
 
 
+def block_dense_suite() -> list[Problem]:
+    """DeepSeek-V3's projections."""
+    return [
+        Problem.gemm(m, n, k, **BLOCK)
+        for n, k in ((2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168))
+        for m in (1, 16, 128, 1024, 4096)
+    ]
+
+
+def layer_suite(**options: Any) -> list[Problem]:
+    """The whole expert layers of Qwen3-30B-A3B and Mixtral-8x7B."""
+    return [
+        Problem.moe(tokens, hidden, width, experts, top_k, **options)
+        for experts, top_k, hidden, width in ((128, 8, 2048, 768), (8, 2, 4096, 14336))
+        for tokens in (1, 16, 128, 1024, 4096)
+    ]
+
+
+BLOCK = {"dtype": "e4m3", "scales": "block"}
 FP8 = {"dtype": "e4m3", "scales": "row", "fast_accum": True}
 SUITES = {
     "dense-bf16": dense_suite(),
     "dense-e4m3": dense_suite(**FP8),
     "grouped-bf16": grouped_suite(),
     "grouped-e4m3": grouped_suite(**FP8),
+    "block-dense": block_dense_suite(),
+    "block-grouped": [each for each in grouped_suite(**BLOCK) if each.groups > 8],
+    "moe-bf16": layer_suite(),
+    "moe-block": layer_suite(**BLOCK),
     "trmm-f64": trmm_suite("f64"),
     "trmm-f32": trmm_suite("f32"),
     "trmm-bf16": trmm_suite("bf16", (4096, 8192)),

@@ -40,6 +40,53 @@ def matrices(address: int, shape: tuple[int, int, int], layout: str, dtype: str)
     return flat.view(shape) if layout == "r" else flat.view(count, columns, rows).mT
 
 
+def tensor_of(operands: Operands, name: str, iteration: int = 0) -> torch.Tensor:
+    """One of a problem's tensors, as [copies, rows, columns]."""
+    tensor, whole = operands.tensors[name], operands.placement.wholes[0]
+    shape = tensor.copies, tensor.rows.of(whole.size), tensor.columns.of(whole.size)
+    address = operands.locate(name, whole, iteration) or 0
+    return matrices(address, shape, tensor.layout, tensor.element.name)
+
+
+def dequantized(operands: Operands, name: str, iteration: int = 0) -> torch.Tensor:
+    """An operand in f64, times its scales if it has any."""
+    values = tensor_of(operands, name, iteration).double()
+    if (scales := operands.tensors.get(f"scale_{name}")) is None:
+        return values
+    factors = tensor_of(operands, f"scale_{name}", iteration).double()
+    for axis, extent in ((1, scales.rows), (2, scales.columns)):
+        factors = factors.repeat_interleave(extent.block, axis)
+    factors = factors if name == "a" else factors.mT
+    return values * factors[:, : values.shape[1], : values.shape[2]]
+
+
+def expected_layer(operands: Operands, ids: torch.Tensor, iteration: int = 0) -> torch.Tensor:
+    """A whole expert layer's output in f64, for any expert ids."""
+    problem, functional = operands.problem, torch.nn.functional
+    x, first, second, weights = (
+        dequantized(operands, name, iteration) for name in ("a", "b", "down", "routing_weights")
+    )
+    biases = [
+        dequantized(operands, name, iteration) if problem.bias else [0] * problem.groups
+        for name in ("bias", "bias_down")
+    ]
+    output = torch.zeros_like(x[0])
+    for expert in range(problem.groups):
+        tokens, slots = torch.where(ids == expert)
+        both = x[0, tokens] @ first[expert] + biases[0][expert]
+        if problem.activation == "swiglu_oai":
+            gate, up = both[:, ::2].clamp(max=7), both[:, 1::2].clamp(-7, 7) + 1
+            gate = gate * torch.sigmoid(1.702 * gate)
+        else:
+            gate, up = both.chunk(2, 1)
+            kind = "tanh" if problem.activation == "gelu_tanh" else "none"
+            silu = problem.activation == "silu"
+            gate = functional.silu(gate) if silu else functional.gelu(gate, approximate=kind)
+        rows = gate * up @ second[expert] + biases[1][expert]
+        output.index_add_(0, tokens, rows * weights[0, tokens, slots, None])
+    return output
+
+
 def outputs_and_expected(
     problem: Problem, operands: Operands, iteration: int = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -61,14 +108,14 @@ def outputs_and_expected(
         elif problem.side == "right":
             b = _triangle(b, problem)
         if problem.scales:
-            a, b = _scaled(a, b, problem, operands, iteration)
+            a, b = (dequantized(operands, name, iteration) for name in "ab")
         if problem.has_experts:
             ends = view(operands.arguments(iteration).offsets, len(b), torch.int32).tolist()
             parts = torch.tensor_split(a[0], ends[:-1])
             d = torch.cat([rows @ weight for rows, weight in zip(parts, b, strict=True)])[None]
         else:
             d = a @ b
-        d, output = problem.alpha * d, DTYPES[problem.dtype].output
+        d, output = problem.alpha * d, problem.numerics.output.name
         if problem.beta:
             d += problem.beta * matrices(p.c, (len(d), m, n), layout[2], output).to(wide)
         if problem.bias:
@@ -76,15 +123,6 @@ def outputs_and_expected(
         got.append(matrices(p.d, (len(d), m, n), layout[2], output).to(wide).flatten())
         expected.append(d.flatten())
     return torch.cat(got), torch.cat(expected)
-
-
-def _scaled(
-    a: torch.Tensor, b: torch.Tensor, problem: Problem, operands: Operands, iteration: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    call = operands.arguments(iteration)
-    m, n = (problem.m, problem.n) if problem.scales == "row" else (1, 1)
-    scale_a = matrices(call.scale_a, (1, m, 1), "r", "f32")
-    return a * scale_a, b * matrices(call.scale_b, (len(b), 1, n), "r", "f32")
 
 
 def _triangle(stored: torch.Tensor, problem: Problem) -> torch.Tensor:

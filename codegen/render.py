@@ -9,7 +9,7 @@ import jinja2
 
 from tiletune.codegen.cache import content_hash
 from tiletune.errors import TiletuneError
-from tiletune.formats.abi import FORMAT_1_FLAGS, Flags
+from tiletune.formats.abi import FORMAT_1_FLAGS, TOP_K_SHIFT, Flags
 from tiletune.space.config import Config
 from tiletune.space.family import Family
 
@@ -49,7 +49,7 @@ def _template(name: str) -> jinja2.Template:
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    environment.globals.update(Flags=Flags, FORMAT_1_FLAGS=FORMAT_1_FLAGS)
+    environment.globals.update(Flags=Flags, FORMAT_1_FLAGS=FORMAT_1_FLAGS, TOP_K_SHIFT=TOP_K_SHIFT)
     return environment.get_template(path.name if Path(name).is_absolute() else name)
 
 

@@ -13,11 +13,12 @@ from tiletune.runner.launch import Kernel, LaunchError
 from tiletune.runner.operands import Launch, Operands
 from tiletune.runner.reference.kernels import POISON, Support
 from tiletune.runner.reference.repeats import Neighbour, differing_launches
-from tiletune.runner.reference.tolerance import rounding_error, tolerance
+from tiletune.runner.reference.tolerance import Tolerance, rounding_error, tolerance
 from tiletune.runner.reference.verify import Verifier
 from tiletune.runner.result import Comparison, Result, Status, TimingReference
-from tiletune.runner.timing import Batch, Timer, anchored_result, drifts
+from tiletune.runner.timing import Batch, Timer, anchored_result, drifts, drifts_with_bursts
 from tiletune.space.problem import Problem
+from tiletune.space.workload import reaches_power_cap
 
 WORKSPACE_GUARD_BYTES = 4096
 VENDOR_SLACK = 16  # a routine with this many times the error of rounding does another job
@@ -49,12 +50,11 @@ class Bench:
             self.verifier = Verifier(self.operands, gpu.support, self._memory)
             self.timer = Timer(self.operands, gpu.support, self._memory)
             self.baselines = self._working_baselines()
+            self.tolerance = self._tolerance()
             gpu.stream.synchronize()  # or the reference could outlast our hold on the GPU
         except CudaError:
             self.close()
             raise
-        errors = [result.error or 0.0 for _, result in self.baselines.values()]
-        self.tolerance = tolerance(problem, max(errors, default=0.0))
 
     def bind(self, kernel: Kernel, memory: Memory | None = None) -> Launch:
         """Give a kernel a poisoned, guarded workspace; by default, until the next trial."""
@@ -124,10 +124,13 @@ class Bench:
             name: min(self.timer.screen(launch)) for name, (launch, _) in self.baselines.items()
         }
         close = [name for name, us in screened.items() if us < 1.1 * min(screened.values())]
-        samples = self.timer.interleave([*launches, *(self.baselines[name][0] for name in close)])
+        contenders = [*launches, *(self.baselines[name][0] for name in close)]
+        bursts = self.timer.bursts(contenders) if reaches_power_cap(self.problem) else None
+        samples = self.timer.interleave(contenders)
+        corrections = drifts_with_bursts(samples, bursts) if bursts else drifts(samples)
         timed = [
             self._timed(Result(Status.OK, drift=drift), taken)
-            for taken, drift in zip(samples, drifts(samples), strict=True)
+            for taken, drift in zip(samples, corrections, strict=True)
         ]
 
         finalists = [
@@ -145,7 +148,13 @@ class Bench:
 
     def close(self) -> None:
         self._release_workspaces()
-        self._memory.free()
+        self._memory.close()
+
+    def _tolerance(self) -> Tolerance:
+        if self.problem.kind == "moe":
+            return self.verifier.unfused_layer_tolerance()
+        errors = [result.error or 0.0 for _, result in self.baselines.values()]
+        return tolerance(self.problem, max(errors, default=0.0))
 
     def _checked_once(self, kernel: Kernel, launch: Launch, timed: Result) -> Result:
         """A bundle may give any kernel an untuned size, so each must once repeat in company."""
@@ -161,7 +170,7 @@ class Bench:
 
     def _release_workspaces(self) -> None:
         self._guards.clear()
-        self._workspaces.free()
+        self._workspaces.close()
 
     def _working_baselines(self) -> dict[str, tuple[Launch, Result]]:
         """The routines that take this problem, can be captured, and are right."""

@@ -68,7 +68,7 @@ class Memory:
         self._addresses.append(int(call("cuMemAlloc", max(size_bytes, 1))))
         return self._addresses[-1]
 
-    def free(self) -> None:
+    def close(self) -> None:
         while self._addresses:
             call("cuMemFree", self._addresses.pop())
 

@@ -5,12 +5,12 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tiletune.formats.abi import Arguments, Product, Strides
+from tiletune.formats.abi import SCALE_STEPS, Arguments, Layer, Product, Strides
 from tiletune.runner.driver import Memory
 from tiletune.runner.placement import GUARD, Placed, buffers, place
 from tiletune.runner.reference.kernels import PART_CODES, POISON, TYPE_CODES, Fill, Support
-from tiletune.space.numerics import PER_ROW
 from tiletune.space.problem import Problem
+from tiletune.space.workload import expert_ids
 
 Launch = Callable[[int], None]
 """Enqueues one launch, on the operands of the iteration that it is given."""
@@ -119,11 +119,25 @@ class Operands:
             alpha=problem.alpha,
             beta=problem.beta,
             **self.vectors(whole, iteration)._asdict(),
-            scale_step=problem.numerics.a.scaling == PER_ROW,
+            scale_step=SCALE_STEPS.get(str(problem.scales), 0),
             scale_a_strides=self.strides("scale_a"),
             scale_b_strides=self.strides("scale_b"),
             offsets=table if problem.has_experts else None,
             products=table if problem.sizes else None,
+            layer=self._layer(table, iteration) if problem.kind == "moe" else Layer(),
+        )
+
+    def _layer(self, ids: int | None, iteration: int) -> Layer:
+        whole, down = self.placement.wholes[0], self.tensors["down"]
+        names = ("routing_weights", "down", "bias_down", "scale_down")
+        return Layer(
+            **{name: self.locate(name, whole, iteration) for name in names},
+            expert_ids=ids,
+            id_bytes=4,
+            top_k=self.problem.top_k,
+            ld_down=down.contiguous.of(whole.size),
+            stride_down=down.elements(whole.size),
+            scale_down_strides=self.strides("scale_down"),
         )
 
     def _fill(self, name: str, whole: Placed) -> None:
@@ -137,6 +151,7 @@ class Operands:
         fill = Fill(self.locate(name, whole), count, buffer.length * buffer.parts, seed)
         fill.type, fill.complex = buffer.type_code, buffer.parts > 1
         fill.scales = tensor.content == "scales"
+        fill.gain = tensor.fan_in.of(whole.size) ** -0.5
         if original == self.triangle:
             lower = (problem.fill == "lower") == (problem.layout[0] == "r")
             fill.order, fill.part = problem.k, PART_CODES["lower" if lower else "upper"]
@@ -145,12 +160,14 @@ class Operands:
         self.support.run("fill", fill, self.support.blocks_for(count), self.placement.sets)
 
     def _upload_tables(self) -> list[int]:
-        """Experts' offsets for each routing, or the list of products for each set."""
+        """Experts' offsets or ids for each routing, or the list of products for each set."""
         placement, tables = self.placement, []
         if self.problem.has_experts:
             for routing in placement.routings:
                 ends = itertools.accumulate(placed.m for placed in routing)
                 tables.append(struct.pack(f"{len(routing)}i", *ends))
+        elif self.problem.kind == "moe":
+            tables = [struct.pack(f"{len(ids)}i", *ids) for ids in expert_ids(self.problem)]
         elif self.problem.sizes:
             for iteration in range(placement.sets):
                 tables.append(b"".join(bytes(self.product(p, iteration)) for p in placement.wholes))

@@ -69,7 +69,7 @@ def place(problem: Problem, l2_bytes: int) -> Placement:
         for name, tensor in tensors.items():
             ends[name] += -(-tensor.elements(size) * tensor.copies // 256) * 256 + GUARD
 
-    every = [tuple(wholes)]
+    every = [tuple(wholes)] * len(routings(problem))  # a whole layer is one product to us
     if problem.has_experts:
         whole, every = wholes[0], []
         for routing in routings(problem):
@@ -98,8 +98,8 @@ def needs_dense_triangle(problem: Problem) -> bool:
 
 
 def buffers(problem: Problem) -> dict[str, Tensor]:
-    """The tensors in a set: the problem's, and the triangle written out if a baseline needs it."""
-    tensors = dict(problem.tensors)
+    """A set's tensors: all but the routing, and the triangle in full if a baseline needs it."""
+    tensors = {name: t for name, t in problem.tensors.items() if t.content != "routing"}
     if needs_dense_triangle(problem):
         tensors["dense"] = tensors["b" if problem.side == "right" else "a"]
     return tensors
@@ -110,4 +110,5 @@ def footprint_bytes(problem: Problem, l2_bytes: int) -> int:
     placement = place(problem, l2_bytes)
     one_set = sum(t.element.size * placement.lengths[name] for name, t in buffers(problem).items())
     reference = 8 * DTYPES[problem.dtype].parts * placement.lengths["d"]
-    return one_set * placement.sets + reference * len(placement.routings)
+    stages = 8 * problem.m * (problem.top_k or 0) * (problem.k + 3 * problem.n)  # of a layer's
+    return one_set * placement.sets + reference * len(placement.routings) + stages

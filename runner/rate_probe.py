@@ -70,7 +70,7 @@ def measure(device: Device) -> dict[str, float]:
         rates[dtype] = statistics.quantiles(samples, n=4)[-1]
         if not rates[dtype]:
             raise TiletuneError(f"the {dtype} probe gave a wrong product")
-    memory.free()
+    memory.close()
     return rates
 
 

@@ -3,6 +3,7 @@
 import math
 import operator
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -21,6 +22,8 @@ MOST_DRIFT = 1.6  # the power cap has been seen to slow an anchor 1.42-fold
 FINAL_ROUNDS = 15
 FINAL_GRAPH_US = 2000.0  # long enough that the gap between two graphs is about 0.15% of it
 MOST_LAUNCHES = 2048
+BURST_ROUNDS = 6
+BURST_IDLE = 1.5  # times a burst's length, which keeps the mean power far below the cap
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,22 @@ def drifts(samples: Sequence[Sequence[float]]) -> list[float]:
         / statistics.median(map(operator.truediv, taken, paces))
         / statistics.median(paces)
         for taken in samples
+    ]
+
+
+def drifts_with_bursts(
+    sustained: Sequence[Sequence[float]], bursts: Sequence[Sequence[float]]
+) -> list[float]:
+    """As `drifts`, but each score then weighs both regimes equally."""
+
+    def scores(samples: Sequence[Sequence[float]]) -> list[float]:
+        return list(map(operator.truediv, map(statistics.median, samples), drifts(samples)))
+
+    gains = list(map(operator.truediv, scores(sustained), scores(bursts)))
+    usual = statistics.geometric_mean(gains)
+    return [
+        drift * math.sqrt(gain / usual)
+        for drift, gain in zip(drifts(sustained), gains, strict=True)
     ]
 
 
@@ -106,16 +125,31 @@ class Timer:
         ]
         for batch in batches * 2:
             batch.graph.replay()
-        watches: list[list[Stopwatch]] = [[] for _ in batches]
-        for iteration in range(rounds):
-            # The order rotates and reverses, so that no contender always follows the same one.
-            order = [(iteration // 2 + place) % len(batches) for place in range(len(batches))]
-            for index in reversed(order) if iteration % 2 else order:
-                watches[index].append(self._start(batches[index]))
-        return [
-            [watch.read_us() / batch.launches for watch in taken]
-            for batch, taken in zip(batches, watches, strict=True)
-        ]
+        watches = [self._round(batches, number) for number in range(rounds)]
+        return _by_contender([self._read(batches, each) for each in watches])
+
+    def bursts(self, launches: Sequence[Launch]) -> list[list[float]]:
+        """As `interleave`, in short rounds with rests between them, so that the clock stays high.
+
+        Kernels rank differently there than at the power cap, and engines run them both ways.
+        """
+        batches, samples = list(map(self.short_batch, launches)), []
+        for number in range(BURST_ROUNDS):
+            batches[0].graph.replay()  # keeps the GPU busy while the first event is recorded
+            samples.append(self._read(batches, self._round(batches, number)))
+            busy_us = sum(
+                us * batch.launches for us, batch in zip(samples[-1], batches, strict=True)
+            )
+            time.sleep(BURST_IDLE * busy_us / 1e6)
+        return _by_contender(samples)
+
+    def _round(self, batches: Sequence[Batch], number: int) -> dict[int, Stopwatch]:
+        """The order rotates and reverses, so that no contender always follows the same one."""
+        order = [(number // 2 + place) % len(batches) for place in range(len(batches))]
+        return {index: self._start(batches[index]) for index in order[:: -1 if number % 2 else 1]}
+
+    def _read(self, batches: Sequence[Batch], watches: dict[int, Stopwatch]) -> list[float]:
+        return [watches[index].read_us() / batch.launches for index, batch in enumerate(batches)]
 
     def _screen_samples(self, batch: Batch) -> int:
         return 1 if batch.launches * self._floor_us > LONG_GRAPH_US else SCREEN_SAMPLES
@@ -134,3 +168,7 @@ class Timer:
         if self._sweep:
             self._support.run("sweep", self._sweep, self._support.blocks_for(self._sweep.count))
         return Stopwatch(self._support.stream, batch.graph.replay)
+
+
+def _by_contender(rounds: Sequence[Sequence[float]]) -> list[list[float]]:
+    return [list(samples) for samples in zip(*rounds, strict=True)]

@@ -18,12 +18,16 @@ class Scaling:
     k: int | None
 
 
+SCALE_BLOCK = 128
 PER_TENSOR, PER_ROW = Scaling(None, None), Scaling(1, None)
 
 # For each value of `Problem.scales`, how A and how B is scaled.
 SCALINGS = {
     "tensor": (PER_TENSOR, PER_TENSOR),
     "row": (PER_ROW, PER_ROW),
+    "row_tensor": (PER_ROW, PER_TENSOR),
+    "tensor_row": (PER_TENSOR, PER_ROW),
+    "block": (Scaling(1, SCALE_BLOCK), Scaling(SCALE_BLOCK, SCALE_BLOCK)),
 }
 
 

@@ -13,10 +13,14 @@ from typing import Any
 from tiletune.errors import TiletuneError, require_choice
 from tiletune.space.dtypes import DTYPES, STORED
 from tiletune.space.numerics import SCALINGS, Numerics, OperandFormat
-from tiletune.space.tensors import Fusion, Tensor, product_tensors
+from tiletune.space.tensors import ACTIVATIONS, Fusion, Tensor, layer_tensors, product_tensors
 from tiletune.space.tensors import Size as Size
 
-KINDS = ("gemm", "grouped", "trmm")
+PRODUCT_KINDS = ("gemm", "grouped", "trmm")
+KINDS = (*PRODUCT_KINDS, "moe")
+OUT_DTYPES = ("bf16", "f16")  # of fp8 problems
+LAYER_DTYPES = ("bf16", "f16", "e4m3")
+LAYER_SCALES = ("row", "row_tensor", "block")
 LAYOUTS = ("rc", "rr", "cr", "cc", "rcc", "rrc", "crc", "ccc")
 TRIANGLE_CHOICES = {
     "side": ("left", "right"),
@@ -26,6 +30,7 @@ TRIANGLE_CHOICES = {
 LAYOUT_NAMES = {"r": "row", "c": "col"}
 SCALES = tuple(SCALINGS)
 MAX_EXTENT = 2**31 - 1  # kernels index rows and columns with int32
+MOST_TOP_K = 255  # a bundle's flags have 8 bits for it
 ROUTINGS = 3  # of a problem with experts; each takes a reference of its own on the GPU
 
 _JSON_COLUMNS = ("sizes", "expert_counts")
@@ -41,10 +46,11 @@ _OPPOSITE = {
 
 @dataclass(frozen=True)
 class Problem:
-    """`D[m,n] = alpha * A[m,k] B[k,n] + beta * C + bias`, or its grouped or triangular form.
+    """`D[m,n] = alpha * A[m,k] B[k,n] + beta * C + bias`, its grouped or triangular form, or a
+    whole mixture-of-experts layer.
 
-    Build one with `gemm`, `experts`, `grouped` or `trmm`; each takes the attributes below that
-    apply to it as keywords. An impossible problem raises `TiletuneError`.
+    Build one with `gemm`, `experts`, `grouped`, `trmm` or `moe`; each takes the attributes below
+    that apply to it as keywords. An impossible problem raises `TiletuneError`.
 
     Attributes:
         dtype: The element type of every operand; but C, D and the bias are bf16 with fp8, and
@@ -53,17 +59,24 @@ class Problem:
             `c` makes C and D column-major.
         batch: Independent products of the same size (gemm).
         alpha, beta: Real numbers, also with a complex type; whole numbers with s8.
-        bias: Whether a vector of n elements is added to every row (gemm).
-        groups: The number of experts, or of `sizes` (grouped).
+        bias: Whether a vector of n elements is added to every row (gemm), or each expert has
+            one for each of its products (moe).
+        groups: The number of experts, or of `sizes` (grouped, moe).
         sizes: The (m, n, k) of each group. Then m is their sum, and n and k the largest.
         side, fill, diag, trans: As in BLAS (trmm). A is the triangular matrix on either side.
         conj: Whether A is conjugated (trmm); with `trans`, it is BLAS's `C`. As there, it means
             nothing for a real type.
         scales: How an fp8 product is scaled, by f32 factors: `tensor` has one for A and one for
             B (for each expert); `row`, the default, has one for each row of A and column of B.
+            `row_tensor` and `tensor_row` mix the two, A's first. `block` has one for each 1x128 of
+            A and each 128x128 of B.
         fast_accum: Whether fp8 sums may stay in the tensor cores, which keep about 14 bits.
         expert_counts: Up to three records of the rows that each expert received (experts). They
             replace the synthetic routings; one whose sum is not m gives the experts' popularity.
+        out_dtype: `f16` makes an fp8 problem's C, D and bias f16. None is bf16.
+        top_k: The experts that each token goes to (moe).
+        activation: `silu`, the default, `gelu`, `gelu_tanh`, or gpt-oss's `swiglu_oai`, whose gate
+            and up weights alternate row by row (moe).
         name: A label for tables. It takes no part in comparisons.
         weight: How often the problem occurs. It takes no part in comparisons either.
     """
@@ -89,6 +102,9 @@ class Problem:
     scales: str | None = None
     fast_accum: bool = False
     expert_counts: tuple[tuple[int, ...], ...] = ()
+    out_dtype: str | None = None
+    top_k: int | None = None
+    activation: str | None = None
     name: str | None = field(default=None, compare=False)
     weight: float = field(default=1.0, compare=False)
 
@@ -120,6 +136,17 @@ class Problem:
         return cls("trmm", m, n, n if options.get("side") == "right" else m, **options)
 
     @classmethod
+    def moe(
+        cls, tokens: int, hidden: int, width: int, experts: int, top_k: int, **options: Any
+    ) -> Problem:
+        """A whole expert layer, from hidden states, expert ids and routing weights.
+
+        Its m is `tokens`, n is `width` and k is `hidden`. With e4m3, the layer quantizes the hidden
+        states and the activations itself, as `scales` says of A.
+        """
+        return cls("moe", tokens, width, hidden, groups=experts, top_k=top_k, **options)
+
+    @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Problem:
         """The problem of a table's row."""
         values = {f.name: row[f.name] for f in fields(cls) if row.get(f.name) is not None}
@@ -149,8 +176,14 @@ class Problem:
         layout = str(self.layout)
         normal["layout"] = layout[:2] if layout[2:] == "r" else layout
         require_choice("layout", normal["layout"], LAYOUTS)
-        if self.kind == "grouped":
+        if self.kind in ("grouped", "moe"):
             normal["groups"] = _extent("groups", self.groups)
+        if self.kind == "moe":
+            normal["top_k"] = _extent("top_k", self.top_k)
+            normal["activation"] = self.activation or ACTIVATIONS[0]
+            require_choice("activation", normal["activation"], ACTIVATIONS)
+        if self.out_dtype == DTYPES[self.dtype].output:
+            normal["out_dtype"] = None
         if self.kind == "trmm":
             for key, allowed in TRIANGLE_CHOICES.items():
                 normal[key] = getattr(self, key) or allowed[0]
@@ -165,9 +198,12 @@ class Problem:
     def _check_combination(self) -> None:
         for key, given, kinds in (
             ("batch", self.batch != 1, ("gemm",)),
-            ("bias", self.bias, ("gemm",)),
+            ("bias", self.bias, ("gemm", "moe")),
             ("beta", self.beta != 0, ("gemm", "grouped")),
-            ("groups", self.groups is not None or self.sizes, ("grouped",)),
+            ("alpha", self.alpha != 1, PRODUCT_KINDS),
+            ("groups", self.groups is not None, ("grouped", "moe")),
+            ("sizes", self.sizes, ("grouped",)),
+            *((key, getattr(self, key) is not None, ("moe",)) for key in ("top_k", "activation")),
             *((key, getattr(self, key), ("trmm",)) for key in (*TRIANGLE_CHOICES, "trans", "conj")),
         ):
             if given and self.kind not in kinds:
@@ -186,10 +222,11 @@ class Problem:
             )
         if self.scales and (self.batch > 1 or self.sizes or self.kind == "trmm"):
             raise TiletuneError(f"{self.dtype} is for a single gemm or for experts; use bf16")
+        self._check_formats()
         if len(self.layout) == 3 and (self.bias or self.has_experts):
             what = "a bias" if self.bias else "experts"
             raise TiletuneError(f"{what} needs a row-major output; use layout {self.layout[:2]}")
-        if self.expert_counts and not self.has_experts:
+        if self.expert_counts and not (self.has_experts or self.kind == "moe"):
             raise TiletuneError("expert_counts applies to experts alone; leave it out")
         for counts in self.expert_counts:
             if len(counts) != self.groups:
@@ -202,6 +239,24 @@ class Problem:
                 f"the triangle on the {self.side} of a {self.m}x{self.n} product is "
                 f"{order}x{order}, but k is {self.k}; give the shape as {self.m}x{self.n}"
             )
+
+    def _check_formats(self) -> None:
+        if self.out_dtype is not None:
+            if not DTYPES[self.dtype].is_fp8:
+                raise TiletuneError(f"out_dtype applies to e4m3 and e5m2, not to {self.dtype}")
+            require_choice("out_dtype", self.out_dtype, OUT_DTYPES)
+        if self.scales == "block" and (self.dtype != "e4m3" or self.fast_accum):
+            raise TiletuneError("block scales go with e4m3 and exact sums; leave out fast_accum")
+        if self.scales not in (None, "tensor", "row") and len(self.layout) == 3:
+            raise TiletuneError(f"{self.scales} scales need a row-major output; use layout rc")
+        if self.kind != "moe":
+            return
+        require_choice("dtype of an expert layer", self.dtype, LAYER_DTYPES)
+        require_choice("layout of an expert layer", self.layout, ("rc",))
+        if self.scales:
+            require_choice("scales of an expert layer", self.scales, LAYER_SCALES)
+        if (self.top_k or 0) > MOST_TOP_K:
+            raise TiletuneError(f"top_k is {self.top_k}; it must be {MOST_TOP_K} at most")
 
     @property
     def has_experts(self) -> bool:
@@ -244,17 +299,19 @@ class Problem:
         dtype = DTYPES[self.dtype]
         scalings = SCALINGS[self.scales] if self.scales else (None, None)
         a, b = (OperandFormat(STORED[dtype.storage], scaling) for scaling in scalings)
-        sums, output = STORED[dtype.accumulator], STORED[dtype.output]
+        sums, output = STORED[dtype.accumulator], STORED[self.out_dtype or dtype.output]
         return Numerics(a, b, dtype, sums, output, self.fast_accum)
 
     @property
     def fusion(self) -> Fusion:
         """What the kernel does besides multiplying."""
-        return Fusion(bias=self.bias, source=self.beta != 0)
+        return Fusion(self.bias, self.beta != 0, self.activation, self.top_k or 1)
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
         """What the row-major form of the problem reads and writes."""
+        if self.kind == "moe":
+            return layer_tensors(self.numerics, self.fusion, self.groups or 1)
         one = self.row_major
         experts = one.groups if one.has_experts else None
         return product_tensors(one.numerics, one.fusion, one.factor_layouts, one.batch, experts)
@@ -273,6 +330,8 @@ class Problem:
             self.conj and "conj",
             self.scales and f"{self.scales}_scales",
             self.fast_accum and "fast_accum",
+            self.out_dtype and f"{self.out_dtype}_output",
+            self.activation,
         )
         return tuple(word for word in words if word)
 
@@ -280,7 +339,8 @@ class Problem:
     def signature(self) -> str:
         """A C identifier that says all but the sizes, the routing and the values of the scalars."""
         counts = {
-            f"{self.groups}experts": self.has_experts,
+            f"{self.groups}experts": self.groups and not self.sizes,
+            f"top{self.top_k}": self.top_k,
             f"{self.groups}sizes": self.sizes,
             f"batch{self.batch}": self.batch > 1,
         }
@@ -298,6 +358,8 @@ class Problem:
         each = 2 * DTYPES[self.dtype].parts ** 2
         if self.sizes:
             return each * sum(m * n * k for m, n, k in self.sizes)
+        if self.kind == "moe":
+            return each * 3 * self.m * min(self.top_k or 1, self.groups or 1) * self.n * self.k
         if self.kind == "trmm":
             return each * self.m * self.n * (self.k + 1) // 2
         return each * self.batch * self.m * self.n * self.k
@@ -312,7 +374,9 @@ class Problem:
         elif self.sizes:
             shape = f"{self.groups} sizes within {shape}"
         notes = {
-            f"{self.groups} experts": self.has_experts,
+            f"{self.groups} experts": self.groups and not self.sizes,
+            f"top {self.top_k}": self.top_k,
+            str(self.activation): self.activation,
             "recorded routing": self.expert_counts,
             f"batch {self.batch}": self.batch != 1,
             f"alpha {self.alpha:g}": self.alpha != 1,
@@ -323,6 +387,7 @@ class Problem:
             "conj": self.conj,
             f"{self.scales} scales": self.scales,
             "fast accumulation": self.fast_accum,
+            f"{self.out_dtype} output": self.out_dtype,
         }
         shown = [note for note, applies in notes.items() if applies]
         return ", ".join([f"{self.kind} {shape} {self.dtype} {self.layout}", *shown])

@@ -4,18 +4,19 @@ Operands, the reference, the memory traffic and a bundle's argument checks all f
 list, so a new input is added here once.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from tiletune.space.dtypes import STORED, DType
 from tiletune.space.numerics import Numerics, OperandFormat
 
 Size = tuple[int, int, int]
-Content = Literal["normal", "scales", "output"]
+Content = Literal["normal", "scales", "routing", "output"]
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
 
 
 class Extent(NamedTuple):
-    """One side of a tensor: a product's m, n or k, or 1 for None; in blocks, times a count."""
+    """One side of a tensor: a product's m, n or k, or 1 for None; times a count, in blocks."""
 
     side: str | None = None
     block: int = 1
@@ -24,7 +25,7 @@ class Extent(NamedTuple):
     def of(self, size: Size) -> int:
         """Its value in a product of this size."""
         whole = size["mnk".index(self.side)] if self.side else 1
-        return -(-whole // self.block) * self.times
+        return -(-whole * self.times // self.block)
 
 
 ONE, M, N, K = Extent(), Extent("m"), Extent("n"), Extent("k")
@@ -38,6 +39,7 @@ class Tensor:
         content: What the tuner fills it with; an output is filled by the kernel.
         layout: `r` if the elements of a row are neighbours, and `c` if those of a column are.
         copies: One for each matrix of a batch, or for each expert.
+        fan_in: If set, its numbers are divided by the root of this, as a model's weights are.
     """
 
     element: DType
@@ -46,6 +48,7 @@ class Tensor:
     content: Content = "normal"
     layout: str = "r"
     copies: int = 1
+    fan_in: Extent = ONE
 
     @property
     def contiguous(self) -> Extent:
@@ -75,10 +78,14 @@ class Fusion:
     Attributes:
         bias: It adds a vector to every row.
         source: It adds beta times C.
+        activation: It is a whole expert layer, with this between its two products.
+        top_k: The experts whose results such a layer sums for each token.
     """
 
     bias: bool = False
     source: bool = False
+    activation: str | None = None
+    top_k: int = 1
 
 
 def product_tensors(
@@ -98,10 +105,34 @@ def product_tensors(
     return {name: tensor for name, tensor in tensors.items() if tensor}
 
 
+def layer_tensors(numerics: Numerics, fusion: Fusion, experts: int) -> dict[str, Tensor]:
+    """Those of an expert layer, in which m counts tokens, k is the hidden size and n the width.
+
+    `b` is the gate and up weights. The hidden states are never stored as fp8.
+    """
+    hidden, both, slots = numerics.output, N._replace(times=2), Extent(times=fusion.top_k)
+    tensors: dict[str, Tensor | None] = {"a": Tensor(hidden, M, K)}
+    for names, k, n in (
+        (("b", "scale_b", "bias"), K, both),
+        (("down", "scale_down", "bias_down"), N, K),
+    ):
+        scales = _scales(numerics.b, n, k, experts)
+        weights = Tensor(numerics.b.element, k, n, "normal", "c", experts, ONE if scales else k)
+        bias = Tensor(hidden, ONE, n, copies=experts) if fusion.bias else None
+        tensors |= zip(names, (weights, scales and replace(scales, fan_in=k), bias), strict=True)
+    tensors["expert_ids"] = Tensor(STORED["s32"], M, slots, "routing")
+    tensors["routing_weights"] = Tensor(STORED["f32"], M, slots, "scales")
+    tensors["d"] = Tensor(hidden, M, K, "output")
+    return {name: tensor for name, tensor in tensors.items() if tensor}
+
+
 def _scales(operand: OperandFormat, outer: Extent, k: Extent, copies: int) -> Tensor | None:
-    """A row for each block of A's rows or B's columns, and a column for each block along k."""
+    """A row for each block of A's rows or B's columns, and a column for each block along k.
+
+    They lie as cuBLASLt and DeepGEMM want them: by columns, unless the blocks are square.
+    """
     if (scaling := operand.scaling) is None:
         return None
     rows = outer._replace(block=scaling.outer) if scaling.outer else ONE
     columns = k._replace(block=scaling.k) if scaling.k else ONE
-    return Tensor(STORED["f32"], rows, columns, "scales", "c", copies)
+    return Tensor(STORED["f32"], rows, columns, "scales", "r" if rows.block > 1 else "c", copies)

@@ -16,6 +16,7 @@ from tiletune.formats.abi import Product
 from tiletune.runner.driver import Memory, Stream
 from tiletune.runner.operands import Vectors
 from tiletune.space.dtypes import DTYPES
+from tiletune.space.numerics import PER_ROW, SCALE_BLOCK, Scaling
 from tiletune.space.problem import Problem
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper, and PyTorch gives it
@@ -27,7 +28,8 @@ _COMPUTE_32F, _COMPUTE_TYPES = 68, {"f64": 70, "s8": 72, "tf32": 77}
 _TRANSPOSE, _CONJUGATE_TRANSPOSE = 1, 2
 _DEFAULT_ALGORITHM = -1
 _TRANS_A, _TRANS_B, _EPILOGUE, _EPILOGUE_BIAS = 3, 4, 7, 4
-_FAST_ACCUM, _SCALE_MODES, _SCALE_VECTOR = 25, (31, 32), 3
+_FAST_ACCUM, _SCALE_MODES = 25, (32, 31)  # of our a and b
+_SCALINGS = {PER_ROW: 3, Scaling(1, SCALE_BLOCK): 4, Scaling(SCALE_BLOCK, SCALE_BLOCK): 5}
 _VECTOR_POINTERS = (8, 18, 17)  # of our bias, scale_a and scale_b
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MAX_WORKSPACE, _MIN_ALIGNMENTS = 1, (6, 5, 7, 8)  # of our a, b, c and d
@@ -190,8 +192,11 @@ class Cublas:
             describe(_EPILOGUE, c_int(_EPILOGUE_BIAS))
         if problem.fast_accum:
             describe(_FAST_ACCUM, ctypes.c_int8(1))
-        for attribute in _SCALE_MODES if problem.scales == "row" else ():
-            describe(attribute, c_int(_SCALE_VECTOR))
+        for attribute, operand in zip(
+            _SCALE_MODES, (problem.numerics.a, problem.numerics.b), strict=True
+        ):
+            if operand.scaling and operand.scaling in _SCALINGS:
+                describe(attribute, c_int(_SCALINGS[operand.scaling]))
         point_to(vectors)
         b = layout(t.data, like.n, like.k, t.trans_b, like.ldb)
         a = layout(t.data, like.k, like.m, t.trans_a, like.lda)

@@ -19,10 +19,12 @@ def vendor_routines(
     problem, dtype = operands.problem, DTYPES[operands.problem.dtype]
     routines: dict[str, Launch] = {}
 
+    if problem.kind == "moe" or (problem.has_experts and problem.scales == "block"):
+        return routines  # cuBLAS has no such call
     if problem.kind == "trmm":
         return _triangular_routines(cublas, operands)
     # cuBLASLt reads a vector of f32 scales 16 bytes at a time, and an expert starts at any row.
-    scales_by_expert = problem.scales == "row" and problem.has_experts
+    scales_by_expert = problem.scales not in (None, "tensor") and problem.has_experts
     if scales_by_expert and not _aligned(operands, 4, lambda p: (p.row, p.n)):
         return routines
     looped = ", looped" if problem.kind == "grouped" else ""

@@ -74,6 +74,7 @@ struct Fill {
   int dense;  // write the zeros and ones that the triangle stands for, and leave no poison
   int scales;  // write numbers between 0.5 and 1.5
   int complex, conjugate;
+  double gain;
 };
 
 // Normal numbers with every bit of the significand in use. blockIdx.y is the set.
@@ -88,6 +89,7 @@ extern "C" __global__ void fill(Fill f) {
     double value = radius * __cosf((x >> 17 & 0xFFFFFF) * (6.2831853f * 0x1p-24f));
     if (f.type == kF64) value *= 1 + unsigned(x) * 0x1.23456789abcdfp-50;
     if (f.scales) value = 0.5 + (x >> 40) * 0x1p-24;
+    value *= f.gain;
     if (f.type == kS8 || f.type == kS32) value *= 48;
     bool imaginary = i & f.complex;
     if (f.conjugate && imaginary) value = -value;

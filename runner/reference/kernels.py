@@ -1,4 +1,4 @@
-"""The kernels of kernels.cu, and the structures that they take."""
+"""The kernels of kernels.cu and layer.cu, and the structures that they take."""
 
 import ctypes
 from ctypes import c_double, c_int32, c_int64, c_uint64, c_void_p
@@ -16,6 +16,7 @@ TYPE_CODES = {"f16": 0, "bf16": 1, "f32": 2, "f64": 3, "s32": 4, "s8": 5, "e4m3"
 PART_CODES = {None: 0, "lower": 1, "upper": 2}
 REFERENCE_TILE, REFERENCES_AT_ONCE = 64, 12  # a kernel's parameters take 4 KiB at most
 THREADS = 256
+SOURCES = ("kernels.cu", "layer.cu")
 
 
 def _members(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
@@ -27,6 +28,7 @@ class Fill(ctypes.Structure):
         ("data", c_void_p),
         *_members(c_int64, "count set_stride seed order"),
         *_members(c_int32, "type part unit dense scales complex conjugate"),
+        ("gain", c_double),
     )
 
 
@@ -79,13 +81,37 @@ class Contend(ctypes.Structure):
     _fields_ = (("stop", c_void_p), ("duration_ns", c_uint64))
 
 
+class PrepareRows(ctypes.Structure):
+    _fields_ = (
+        *_members(c_void_p, "source sources rows"),
+        *_members(c_int64, "count width group"),
+        *_members(c_int32, "source_type rounded_to quantizes"),
+    )
+
+
+class Activate(ctypes.Structure):
+    _fields_ = (
+        *_members(c_void_p, "products activated"),
+        *_members(c_int64, "rows width"),
+        *_members(c_int32, "activation rounded_to"),
+    )
+
+
+class Combine(ctypes.Structure):
+    _fields_ = (
+        *_members(c_void_p, "products rows weights d"),
+        *_members(c_int64, "tokens hidden top_k"),
+        ("rounded_to", c_int32),
+    )
+
+
 class Sweep(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("count", c_int64))
 
 
 @cache
 def compile_support(capability: int) -> bytes:
-    source = Path(__file__).with_suffix(".cu").read_text()
+    source = "".join(Path(__file__).with_name(name).read_text() for name in SOURCES)
     compiled = nvrtc.compile_cubin(source, ["-std=c++17", f"-arch=sm_{capability}"])
     if compiled.binary is None:
         raise TiletuneError(

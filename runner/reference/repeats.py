@@ -76,7 +76,7 @@ def differing_launches(
     alone = checksums()
     neighbour.run_beside(graph, CONTENTION * alone_us)
     in_company = checksums()
-    memory.free()
+    memory.close()
 
     differing = partial(_count_others, max(alone, key=alone.count))
     if not differing(alone + in_company):

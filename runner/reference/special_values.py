@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tiletune.runner.operands import Operands
+from tiletune.runner.reference.product import compute_reference
 from tiletune.space.dtypes import DTYPES
 
 # The bits of +infinity, -infinity, the lowest number, NaN and the largest number. tf32 takes its
@@ -20,11 +21,11 @@ _BITS = {
 
 
 @contextmanager
-def special_values(operands: Operands) -> Iterator[None]:
+def special_values(operands: Operands, reference: int) -> Iterator[None]:
     """Put them in the first rows of A and columns of B, in the first launch's first product.
 
     All lie at the same k, so each output has one such term at most, and its value does not depend
-    on the order of the sum. That k is one which every row of a triangle holds.
+    on the order of the sum. That k is one which every row of a triangle holds. `reference` follows.
     """
     problem, stream = operands.problem, operands.support.stream
     dtype, placed = DTYPES[problem.dtype], operands.placed(0)[0]
@@ -43,6 +44,8 @@ def special_values(operands: Operands) -> Iterator[None]:
             if at is not None and name != operands.triangle:
                 originals[at] = stream.download(at, size)
                 stream.upload(at, bits.to_bytes(size, "little"))
+    compute_reference(operands, 0, reference, border=True)
     yield
     for at, original in originals.items():
         stream.upload(at, original)
+    compute_reference(operands, 0, reference, border=True)

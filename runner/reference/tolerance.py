@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tiletune.space.problem import Problem
 
 MARGIN = 2.0  # times the error of the vendor's routine, or of rounding alone if that is larger
+QUANTIZED_MARGIN = 1.5
 TYPICAL_ROUNDING = 0.425  # the root mean square of a rounding, as a share of the largest
 SPLIT_F32_ERROR = 2.0**-21  # three tf32 products leave out the fourth, and the last two bits
 FAST_ACCUM_DRIFT = 2.0**-21  # for each k: fp8 sums are cut to about 14 bits, always towards zero
@@ -70,4 +71,11 @@ def tolerance(problem: Problem, vendor_error: float = 0.0) -> Tolerance:
     if numerics.a.scaling:  # each of the two is up to 1.5
         magnitude *= 2.25
     relative = 2 * numerics.output.roundoff + overall
+    return Tolerance(overall, 8 * overall * magnitude, relative, magnitude)
+
+
+def layer_tolerance(problem: Problem, unfused_error: float, magnitude: float) -> Tolerance:
+    """For a whole layer. Quantizing gives much the same error in every right kernel."""
+    overall = unfused_error * (QUANTIZED_MARGIN if problem.scales else MARGIN)
+    relative = 2 * problem.numerics.output.roundoff + overall
     return Tolerance(overall, 8 * overall * magnitude, relative, magnitude)

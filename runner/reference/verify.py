@@ -3,19 +3,22 @@
 import ctypes
 import math
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 
 from tiletune.runner.driver import Graph, Memory
 from tiletune.runner.operands import Launch, Operands
 from tiletune.runner.reference.kernels import (
     POISON,
+    TYPE_CODES,
     Compare,
     ErrorStats,
     Support,
 )
+from tiletune.runner.reference.layer import compute_layer, poisoned_token
 from tiletune.runner.reference.product import compute_reference
 from tiletune.runner.reference.special_values import special_values
-from tiletune.runner.reference.tolerance import Tolerance
+from tiletune.runner.reference.tolerance import Tolerance, layer_tolerance
 from tiletune.runner.result import Result, Status
 
 
@@ -27,11 +30,13 @@ class Verifier:
         self._output = operands.buffers["d"]
         self._length = self._output.length * self._output.parts
         self._stats = memory.allocate(ctypes.sizeof(ErrorStats))
+        self._is_layer = operands.problem.kind == "moe"
+        compute = compute_layer if self._is_layer else compute_reference
         self.references: list[int] = []
         for iteration in range(len(operands.placement.routings)):
             self.references.append(memory.allocate(8 * self._length))
             support.stream.set_bytes(self.references[-1], POISON, 8 * self._length)
-            compute_reference(operands, iteration, self.references[-1])
+            compute(operands, iteration, self.references[-1])
 
     def check(self, launch: Launch, tolerance: Tolerance) -> Result:
         """Run on every routing, from a graph, into a poisoned output."""
@@ -48,12 +53,10 @@ class Verifier:
         self, launches: Sequence[Launch], tolerance: Tolerance
     ) -> list[Result]:
         """Run each on operands that hold infinities, NaN and the largest numbers."""
-        recompute = partial(compute_reference, self._operands, 0, self.references[0], border=True)
+        plant = poisoned_token if self._is_layer else special_values
         limits = tolerance.for_special_values(self._operands.problem)
-        with special_values(self._operands):
-            recompute()
+        with plant(self._operands, self.references[0]):
             found = [self._compare(launch, 0, limits) for launch in launches]
-        recompute()
         cause = "with infinities, NaN and the largest numbers in its operands"
         return [
             Result(Status.WRONG_RESULT, f"{cause}, {self._wrong(stats)}")
@@ -62,17 +65,34 @@ class Verifier:
             for stats in found
         ]
 
+    def unfused_layer_tolerance(self) -> Tolerance:
+        """A whole layer's limits, from the error of its steps when each is rounded by itself."""
+        with closing(Memory()) as memory:
+            unfused = memory.allocate(8 * self._length)
+            self._support.stream.set_bytes(unfused, POISON, 8 * self._length)
+            compute_layer(self._operands, 0, unfused, rounded=True)
+            stats = self._stats_of(unfused, TYPE_CODES["f64"], 0, Tolerance(0, 0, 0, 0))
+        error = math.sqrt(stats.error_squares / stats.reference_squares)
+        magnitude = math.sqrt(stats.reference_squares / stats.outputs)
+        return layer_tolerance(self._operands.problem, error, magnitude)
+
     def _compare(self, launch: Launch, iteration: int, tolerance: Tolerance) -> ErrorStats:
         stream, output = self._support.stream, self._operands.address("d", iteration)
         assert output is not None
         stream.set_bytes(output, POISON, self._output.length * self._output.size)
-        stream.set_bytes(self._stats, 0, ctypes.sizeof(ErrorStats))
         graph = Graph(stream, partial(launch, iteration))
         graph.replay()
+        return self._stats_of(output, self._output.type_code, iteration, tolerance)
+
+    def _stats_of(
+        self, output: int, type_code: int, iteration: int, tolerance: Tolerance
+    ) -> ErrorStats:
+        stream = self._support.stream
+        stream.set_bytes(self._stats, 0, ctypes.sizeof(ErrorStats))
         job = Compare(
             *(output, self.references[iteration], self._stats, self._length),
             *(tolerance.relative, tolerance.absolute, tolerance.overflow),
-            *(self._output.type_code, self._output.parts > 1),
+            *(type_code, self._output.parts > 1),
         )
         self._support.run("compare", job, self._support.blocks_for(self._length))
         return ErrorStats.from_buffer_copy(stream.download(self._stats, ctypes.sizeof(ErrorStats)))
@@ -102,5 +122,6 @@ class Verifier:
     def _position(self, index: int) -> str:
         wholes = self._operands.placement.wholes
         group = max(number for number, whole in enumerate(wholes) if whole.d <= index)
-        row, column = divmod(index - wholes[group].d, wholes[group].n)
+        width = self._operands.tensors["d"].columns.of(wholes[group].size)
+        row, column = divmod(index - wholes[group].d, width)
         return f"row {row}, column {column}" + (f" of group {group}" if len(wholes) > 1 else "")

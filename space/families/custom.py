@@ -16,7 +16,7 @@ from tiletune.space.dtypes import DTYPES
 from tiletune.space.families import FAMILIES, PLAIN_WORD
 from tiletune.space.family import Axes, Family
 from tiletune.space.keys import Keys
-from tiletune.space.problem import KINDS, Problem
+from tiletune.space.problem import PRODUCT_KINDS, Problem
 from tiletune.space.rules import Rule
 from tiletune.space.target import Hardware, Target, find_target
 from tiletune.space.user.overrides import vetted_rules
@@ -79,7 +79,7 @@ class CustomFamily(Family[Any]):
     def parse(self, keys: Mapping[str, object]) -> tuple[Any, Target]:
         read = Keys(keys)
         values: dict[str, Value] = {
-            "problem": read.choice("problem", KINDS, "gemm"),
+            "problem": read.choice("problem", PRODUCT_KINDS, "gemm"),
             "dtype": read.choice("dtype", DTYPES, "bf16"),
             "layout": read.choice("layout", ("rc", "rr", "cr", "cc"), "rc"),
             "template_hash": read.text("template_hash", self.template_hash),

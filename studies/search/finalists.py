@@ -1,18 +1,11 @@
 """Chooses the trials for a problem's final, since screening is too noisy to pick a winner."""
 
 from tiletune.space.families import find_family
-from tiletune.space.problem import Problem
-from tiletune.space.workload import traffic_bytes
+from tiletune.space.workload import reaches_power_cap
 from tiletune.studies.records import History, TrialRecord
 
 FINALISTS, HOT_FINALISTS = 6, 12  # half are the fastest, and half are unlike those
-HOT_INTENSITY = 100  # FLOPs a byte, from which on a final runs at the power cap
 OUTPACED = 1.08  # times the second best score, as the best may be a fluke; no final gained more
-
-
-def is_compute_heavy(problem: Problem) -> bool:
-    """Return whether a problem has so much arithmetic that it drives a GPU to its power cap."""
-    return problem.flops > HOT_INTENSITY * traffic_bytes(problem)
 
 
 def finalists(history: History) -> list[TrialRecord]:
@@ -22,7 +15,7 @@ def finalists(history: History) -> list[TrialRecord]:
     and another shape of tile may win.
     """
     ranked, problem = history.ranked, history.problem
-    count = HOT_FINALISTS if is_compute_heavy(problem) else FINALISTS
+    count = HOT_FINALISTS if reaches_power_cap(problem) else FINALISTS
     best_launches = {trial.kernel.kernel: trial for trial in reversed(ranked)}
     chosen: list[TrialRecord] = []
     groups = set()

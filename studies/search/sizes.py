@@ -26,7 +26,7 @@ def bucket_ends(tuned: Sequence[Problem], per_octave: int) -> list[int]:
     get two buckets an octave, since their rows are uneven, and no tile just divides them.
     """
     edges, finely_up_to = [0], 2 * tuned[-1].m
-    per_octave = 2 if tuned[0].has_experts else per_octave
+    per_octave = 2 if tuned[0].groups else per_octave
     while edges[-1] < MAX_EXTENT:
         octave = 1 << edges[-1].bit_length() >> 1
         step = octave if edges[-1] >= finely_up_to else max(8, octave // per_octave)

@@ -13,11 +13,11 @@ from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
 from tiletune.space.problem import Problem
 from tiletune.space.target import Hardware
+from tiletune.space.workload import reaches_power_cap
 from tiletune.studies.samplers.base import RowSampler
 from tiletune.studies.samplers.model import ModelSampler
 from tiletune.studies.samplers.plain import ListSampler, TpeSampler, every_row, shuffled_rows
 from tiletune.studies.samplers.transfer import TransferPool
-from tiletune.studies.search.finalists import is_compute_heavy
 from tiletune.studies.search.plan import Search, TrialLog
 from tiletune.studies.storage.archive import load_histories
 
@@ -108,7 +108,7 @@ class Strategy:
         first: Sequence[Config],
     ) -> RowSampler:
         if self.sampler == "model":
-            fewest = FEWEST_IF_HEAVY if is_compute_heavy(spaces[0].problem) else FEWEST_TRIALS
+            fewest = FEWEST_IF_HEAVY if reaches_power_cap(spaces[0].problem) else FEWEST_TRIALS
             stop = fewest if self.trials is None else math.inf
             return ModelSampler(spaces, hardware, transfer, trials, self.seed, first, stop)
         if self.sampler == "tpe":

@@ -56,5 +56,5 @@ if __name__ == "__main__":
         arguments.workspace = memory.allocate(kernel.workspace_bytes(arguments))
         kernel.launch(arguments, support.stream.handle)
         support.stream.synchronize()
-        memory.free()
+        memory.close()
     print(f"launched {len(chosen)} kernels")

@@ -48,8 +48,13 @@ def sampled_cases(family, machine, count, dtypes=DTYPES):
     return Sampler(family, scope, seed=0).sample(count, 0)
 
 
-def test_sampled_configurations_pass_all_that_a_finalist_must(hopper):
-    cases = sampled_cases(FAMILIES["wgmma"], hopper, CONFIGURATIONS)
+@pytest.mark.parametrize(
+    ("family", "dtypes"),
+    [("wgmma", DTYPES), ("wgmma", ["e4m3"]), ("moe", DTYPES)],
+    ids=["wgmma", "fp8", "moe"],
+)
+def test_sampled_configurations_pass_all_that_a_finalist_must(family, dtypes, hopper):
+    cases = sampled_cases(FAMILIES[family], hopper, CONFIGURATIONS, dtypes)
     assert len(cases) == CONFIGURATIONS
     failures = []
     for case, kernel in zip(cases, open_kernels([case.config for case in cases]), strict=True):
@@ -57,7 +62,7 @@ def test_sampled_configurations_pass_all_that_a_finalist_must(hopper):
             (result,) = bench.verify_fully([bench.bind(kernel)], [100.0], LAUNCHES)
         if not result.ok:
             failures.append(f"{case.problem}: {case.config.key}: {result.message}")
-    print(Counter((case.problem.kind, case.problem.dtype) for case in cases))
+    print(Counter((c.problem.kind, c.problem.dtype, c.problem.scales) for c in cases))
     assert not failures, "\n".join(failures)
 
 

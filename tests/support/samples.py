@@ -38,6 +38,10 @@ def awkward_problems():
         fp8 = {"dtype": "e4m3", "scales": scales, "fast_accum": fast_accum}
         yield Problem.gemm(77, 272, 1104, bias=fast_accum, **fp8)
         yield Problem.experts(900, 272, 528, 40, **fp8)
+    for scales in ("block", "row_tensor", "tensor_row"):
+        yield Problem.gemm(77, 400, 1104, dtype="e4m3", scales=scales, bias=True, out_dtype="f16")
+        yield Problem.experts(900, 400, 528, 40, dtype="e4m3", scales=scales)
+    yield Problem.gemm(332, 2112, 1024, dtype="e4m3", scales="block")
     yield Problem.gemm(77, 272, 1104, dtype="e5m2")
     yield Problem.gemm(1, 333, 1096)
     yield Problem.gemm(3000, 2568, 200, batch=2)  # many tiles for each block

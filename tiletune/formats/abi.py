@@ -22,9 +22,19 @@ class Flags(IntFlag):
     UPPER = 1 << 6
     UNIT = 1 << 7
     CONJUGATE = 1 << 8
+    BLOCK_SCALES = 1 << 9
+    ROW_TENSOR_SCALES = 1 << 10
+    TENSOR_ROW_SCALES = 1 << 11
+    F16_OUTPUT = 1 << 12
+    SILU = 1 << 13
+    GELU = 1 << 14
+    GELU_TANH = 1 << 15
+    SWIGLU_OAI = 1 << 16
 
 
 FORMAT_1_FLAGS = (1 << 9) - 1
+TOP_K_SHIFT = 24
+SCALE_STEPS = {"row": 1, "row_tensor": 2, "tensor_row": 3}  # tiletune_arguments::scale_step
 _SPELLINGS = {"beta": "source", "conj": "conjugate"}
 _WITHOUT_FLAG = ("left", "lower", "nonunit")
 
@@ -32,7 +42,7 @@ _WITHOUT_FLAG = ("left", "lower", "nonunit")
 def flags(problem: Problem) -> int:
     """The flags of a row-major problem."""
     names = (_SPELLINGS.get(each, each) for each in problem.features if each not in _WITHOUT_FLAG)
-    return sum(Flags[name.upper()] for name in names)
+    return sum(Flags[name.upper()] for name in names) + ((problem.top_k or 0) << TOP_K_SHIFT)
 
 
 class Product(ctypes.Structure):

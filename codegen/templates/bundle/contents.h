@@ -2,7 +2,7 @@
 
 namespace {
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
 
 // Paths within the bundle. A kernel whose code is inside its library has the image "-".
 struct Build {

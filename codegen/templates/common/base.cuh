@@ -7,3 +7,9 @@ using u64 = unsigned long long;
 
 DEVICE u32 lane() { return threadIdx.x % 32; }
 DEVICE u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+
+// For a dependent launch: waits until the kernel before this one has ended, and then lets the next
+// one start. In this order, a kernel that has started knows that the last but one has ended.
+DEVICE void await_previous_kernel() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}

@@ -10,6 +10,13 @@ DEVICE long long output_index(const WorkTile<T> &tile, int m, int n, long long l
   return (T::kGrouped ? 0 : tile.plane * stride) + (T::kExchange ? n * ld + m : m * ld + n);
 }
 
+// The row of the weights at m. Gated ones alternate in a tile between 8 of the gate and 8 of up.
+template <class T>
+DEVICE int weight_row(int m, int extent) {
+  int output = m / 16 * 8 + m % 8, up = m / 8 % 2;
+  return !T::kGated ? m : T::kInterleaved ? 2 * output + up : up * (extent / 2) + output;
+}
+
 // Made before the main loop, which hides the latency of its loads. A thread keeps the factors of
 // its own rows; those along n are spread over the warp's lanes, and fetched by shuffles.
 template <class T, class Position>
@@ -21,21 +28,22 @@ class LinearEpilogue {
 
   DEVICE LinearEpilogue(const Params &params, const Position &position, const WorkTile<T> &tile)
       : params_(params), position_(position), tile_(tile) {
-    const Output *bias = static_cast<const Output *>(params.bias);
-    auto scale = [&](const float *scales, int row, int extent, bool weights) {
-      long long expert = T::kGrouped && weights ? tile.plane : 0;
-      return scales[params.scale_step ? expert * extent + row : expert];
-    };
+    int expert = T::kGrouped ? tile.plane : 0;
+    const Output *bias = static_cast<const Output *>(params.bias) +
+                         (long long)expert * (T::kExchange ? params.extent_m : params.extent_n);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       int row = min(int(tile.m + position.row(i / 2, i % 2)), params.extent_m - 1);
-      if (T::kHasScales) scale_m_[i] = scale(params.scale_m, row, params.extent_m, T::kExchange);
+      row = weight_row<T>(row, params.extent_m);
+      if (T::kHasScales) scale_m_[i] = *params.scales_m.of(expert, row);
       if (T::kHasBias && T::kExchange) bias_m_[i] = bias[row];
     }
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       int row = min(int(tile.n + 32 * i + lane()), params.extent_n - 1);
-      if (T::kHasScales) scale_n_[i] = scale(params.scale_n, row, params.extent_n, !T::kExchange);
+      if (T::kHasScales) {
+        scale_n_[i] = *params.scales_n.of(expert, T::kGathers ? params.gather.token_of(row) : row);
+      }
       if (T::kHasBias && !T::kExchange) bias_n_[i] = bias[row];
     }
   }

@@ -1,5 +1,7 @@
 // One group for each expert. A warp holds 32 experts at a time, one in each lane, and moves on
 // as the tile numbers grow.
+// With `MayBeUnsorted`, a launch may give an expert for each row in place of the offsets.
+template <bool MayBeUnsorted>
 class ExpertGroups {
  public:
   template <bool LeadIsM, u32 Span, class Params>
@@ -12,6 +14,7 @@ class ExpertGroups {
     u32 holder = __ffs(holders) - 1;
     found = {__shfl_sync(~0u, first_tile_, holder), __shfl_sync(~0u, begin_, holder),
              __shfl_sync(~0u, end_, holder), seen_ - 32 + holder};
+    if (MayBeUnsorted) found.plane = __shfl_sync(~0u, plane_, holder);
     return true;
   }
 
@@ -20,8 +23,11 @@ class ExpertGroups {
   DEVICE void read_experts(const Params &params, u32 across) {
     // Offsets come from the caller's device memory, and must not lead outside the matrices.
     int rows = LeadIsM ? params.extent_m : params.extent_n, expert = seen_ + lane();
-    begin_ = end_ = 0;
-    if (expert < params.batch) {
+    begin_ = end_ = 0, plane_ = expert;
+    if (MayBeUnsorted && params.slot_experts.data) {
+      if (expert < params.batch) plane_ = params.slot_experts.of(expert);
+      begin_ = expert, end_ = expert + (expert < params.batch && plane_ < params.slot_experts.experts);
+    } else if (expert < params.batch) {
       begin_ = expert ? min(max(params.offsets[expert - 1], 0), rows) : 0;
       end_ = max(min(params.offsets[expert], rows), int(begin_));
     }
@@ -36,5 +42,5 @@ class ExpertGroups {
     seen_ += 32;
   }
 
-  u32 seen_ = 0, first_tile_ = 0, end_tile_ = 0, begin_ = 0, end_ = 0;
+  u32 seen_ = 0, first_tile_ = 0, end_tile_ = 0, begin_ = 0, end_ = 0, plane_ = 0;
 };

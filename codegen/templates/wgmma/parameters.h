@@ -17,11 +17,10 @@ struct KernelInfo {
   int operand_size, output_size;
   int tile_m, tile_n, tile_k;
   int cluster_m, cluster_n, split_k;
-  int exchange, mma_a_k_major, mma_b_k_major;
-  int widths;        // of mma_b's tile, each with its own tensor map
-  int staged_store;
-  int splits_f32;    // mma_b is first split into two tf32 matrices in the workspace
-  int triangular, grouped, has_bias, has_source, has_scales;
+  int widths;  // of mma_b's tile, each with its own tensor map
+  bool exchange, mma_a_k_major, mma_b_k_major, staged_store;
+  bool splits_f32;  // mma_b is first split into two tf32 matrices in the workspace
+  bool grouped, has_bias, has_source, has_scales, block_scales, gated, interleaved, gathers;
 };
 
 // In the workspace, for the dynamic scheduler.
@@ -34,18 +33,21 @@ template <int Widths>
 struct Parameters {
   int extent_m, extent_n, k;
   int batch;  // or the number of experts
-  int raster, l2_hint, scale_step;
+  int raster, l2_hint;
+  bool weights_early;  // they may be loaded before the previous kernel ends
   double alpha, beta;
   long long ldc, ldd, stride_c, stride_d;
   const void *c, *bias;
   void *d;
   const int *offsets;
   TileCounter *counter;  // or null, for the round-robin order
-  const float *scale_m, *scale_n;
+  Scales scales_m, scales_n;
+  Gather gather;
+  ExpertIds slot_experts;  // in place of the offsets, if a layer's slots are not sorted
   TensorMap mma_a, mma_a_edge, mma_b_edge, store, store_tail, mma_b[Widths];
 };
 
-// Of NAME_split, which writes mma_b as [2 * batch][extent][ld]: rounded values, then remainders.
+// Of an f32 kernel's NAME_prepare, which writes mma_b as [2 * batch][extent][ld]: rounded values, then remainders.
 struct SplitParameters {
   const float *source;
   float *parts;

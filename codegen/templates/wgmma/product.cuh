@@ -20,10 +20,11 @@ constexpr {{ "bool" if value is boolean else "int" }} {{ constant }} = {{ value 
 constexpr int kMulticast = kClusterM * kClusterN, kCluster = kMulticast * kSplitK;  // blocks
 constexpr u16 kOneBits = {{ "0x3C00" if config.dtype == "f16" else "0x3F80" }};
 
-// Shared memory: the stages, the epilogue's scratch, the barriers, and the dynamic scheduler's slots.
+// Shared memory: the stages, the epilogue's scratch, the barriers, the dynamic scheduler's slots,
+// and the stages' block scales.
 constexpr u32 kStageBytes = {{ config.stage_bytes }}, kScratchAt = kStages * kStageBytes;
 constexpr u32 kBarriersAt = kScratchAt + {{ config.scratch_bytes }};
-constexpr u32 kSchedulerAt = kBarriersAt + {{ config.pipeline_barrier_bytes }};
+constexpr u32 kSchedulerAt = kBarriersAt + {{ config.pipeline_barrier_bytes }}, kScalesAt = kBarriersAt + {{ config.barrier_bytes }};
 
 struct WarpPosition;
 class DynamicScheduler;
@@ -33,7 +34,7 @@ using Output = Traits::Output;
 using OutputPair = Pair<Output>;
 using Cluster = ClusterPosition<Traits>;
 using Tile = WorkTile<Traits>;
-using Scheduler = TileScheduler<Traits, {{ "ExpertGroups" if config.problem == "grouped" else "DenseGroups" }}, DynamicScheduler>;
+using Scheduler = TileScheduler<Traits, {{ "ExpertGroups<%s>" % config.in_layer | lower if config.problem == "grouped" else "DenseGroups" }}, DynamicScheduler>;
 using Epilogue = LinearEpilogue<Traits, WarpPosition>;
 
 {% for part in config.parts %}
@@ -76,8 +77,9 @@ __cluster_dims__(kCluster, 1, 1)
   constexpr u32 kProducer = 4 * kConsumers;
   u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
   if (warp == kProducer && elected()) {
-    prefetch_map(params.mma_a), prefetch_map(params.mma_b[kWidths - 1]);
-    prefetch_map(params.mma_b_edge), prefetch_map(params.mma_a_edge);
+    prefetch_map(params.mma_a);
+    if (!kGathers) prefetch_map(params.mma_b[kWidths - 1]), prefetch_map(params.mma_b_edge);
+    if (!kGated) prefetch_map(params.mma_a_edge);
   }
   if (warp == 2 && DynamicScheduler::enabled(params) && elected()) DynamicScheduler::init();
   if (warp == 0 && elected()) PipelineState::init();
@@ -85,16 +87,18 @@ __cluster_dims__(kCluster, 1, 1)
   if (warp == 1 && elected()) prefetch_map(params.store);
 {% endif %}
   // Under a dependent launch, everything so far has overlapped the kernel before this one.
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+  bool weights_early = kInLayer && params.weights_early;
+  if (!weights_early) await_previous_kernel();
 
   if (warp >= kProducer) {
 {% if config.register_split %}
     asm volatile("setmaxnreg.dec.sync.aligned.u32 {{ config.register_split[0] }};");
 {% endif %}
-    if (warp == kProducer) {
-      produce(params);
+    if (warp < kProducer + kProducers) {
+      produce(params, kProducers > 1 ? warp - kProducer : 0);
     } else {
       PipelineState::await_init();
+      if (weights_early) await_previous_kernel();
     }
     if (kPartialsInStages) cluster_arrive();
     if (kSplitK > 1) cluster_wait();
@@ -103,8 +107,9 @@ __cluster_dims__(kCluster, 1, 1)
 {% if config.register_split %}
     asm volatile("setmaxnreg.inc.sync.aligned.u32 {{ config.register_split[1] }};");
 {% endif %}
-    if (DynamicScheduler::enabled(params) && blockIdx.x == 0 && warp == 0) {
-      DynamicScheduler::open_early(*params.counter);
+    if (weights_early) await_previous_kernel();
+    if (DynamicScheduler::enabled(params) && blockIdx.x == 0) {
+      if (threadIdx.x == 0) DynamicScheduler::open_early(*params.counter);
       __syncwarp();
     }
     consume(params, WarpPosition(warp));
@@ -113,25 +118,21 @@ __cluster_dims__(kCluster, 1, 1)
 {% if config.dtype == "f32" %}
 
 extern "C" __global__ void __launch_bounds__(kSplitThreads)
-{{ name }}_split(const SplitParameters job) {
+{{ name }}_prepare(const SplitParameters job) {
   split_mma_b(job);
 }
-{% if config.problem == "trmm" %}
+{% elif config.block_scales and not config.in_layer %}
 
-{% include "common/triangle_repair.h" %}
-
-{% include "common/triangle_repair.cuh" %}
-
-extern "C" __global__ void {{ name }}_repair(TriangleRepair job) {
-  job.low_k = kKeepsLowK, job.unit = kUnitDiagonal;
-  repair_triangle<1>(job);
+extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
+{{ name }}_prepare(const QuantizeParameters job) {
+  quantize_blocks<Output>(job);
 }
-{% endif %}
 {% endif %}
 
 extern "C" {
 __device__ KernelInfo {{ name }}_info = {
     kThreads, {{ config.smem_bytes }}, kSize, sizeof(Output), kTileM, kTileN, kTileK,
-    kClusterM, kClusterN, kSplitK, kExchange, kMmaAKMajor, {{ config.k_major[1] | lower }}, kWidths,
-    {{ config.staged_store | lower }}, kPartsB == 2, kTriangular, kGrouped, kHasBias, kHasSource, kHasScales};
+    kClusterM, kClusterN, kSplitK, kWidths, kExchange, kMmaAKMajor, {{ config.k_major[1] | lower }}, {{ config.staged_store | lower }},
+    kPartsB == 2, kGrouped, kHasBias, kHasSource, kHasScales, kBlockScales, kGated, kInterleaved,
+    kGathers};
 }

@@ -9,9 +9,10 @@ DEVICE void mma_wait() {
 }
 
 // The compiler takes a wgmma's sums to be ready at once; this keeps their uses after the wait.
+template <int Width = kTileN>
 DEVICE void fence_registers(BlockSums &sums) {
 #pragma unroll
-  for (float &sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < Width / 2; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 // d (+)= a b' for 64 rows of mma_a, Width rows of mma_b, and 32 bytes of k.
@@ -50,7 +51,7 @@ template <int Width>
 DEVICE void promote(Accumulators &sums, int block, BlockSums &partial, const PipelineState &pipeline) {
   mma_commit();
   mma_wait<0>();
-  fence_registers(partial);
+  fence_registers<Width>(partial);
   if (block + 1 == kBlocks) pipeline.release();
 #pragma unroll
   for (int i = 0; i < Width / 2; ++i) sums[block][i] += partial[i];

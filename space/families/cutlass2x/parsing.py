@@ -9,7 +9,7 @@ from tiletune.space.families.cutlass2x.config import MATHS, Cutlass2xConfig, Wri
 from tiletune.space.families.cutlass2x.instructions import instructions
 from tiletune.space.families.cutlass2x.tags import TagOnly, find_tag
 from tiletune.space.keys import Keys
-from tiletune.space.problem import KINDS, Size
+from tiletune.space.problem import PRODUCT_KINDS, Size
 from tiletune.space.target import Target
 
 OP_CLASSES = ("tensorop", "simt", "wmma")
@@ -42,7 +42,7 @@ def parse_written(given: Mapping[str, object]) -> tuple[WrittenConfig, Target]:
     target = find_tag(keys.text("arch", tag.arch))
     if not ("arch" in keys and "arch_tag" in keys):
         target = TagOnly(**vars(target))
-    problem = keys.choice("problem", KINDS, "gemm")
+    problem = keys.choice("problem", PRODUCT_KINDS, "gemm")
     op_class = keys.choice("op_class", OP_CLASSES, "tensorop")
     trmm, simt = problem == "trmm", op_class == "simt"
 

@@ -21,7 +21,7 @@ from tiletune.space.families.cutlass3x.schedules import (
     epilogue_kind,
 )
 from tiletune.space.keys import Keys
-from tiletune.space.problem import KINDS
+from tiletune.space.problem import PRODUCT_KINDS
 from tiletune.space.target import Target, find_target
 
 ALL_SCHEDULES = tuple(dict.fromkeys(name for names in SCHEDULES.values() for name in names))
@@ -48,7 +48,7 @@ def parse_written(given: Mapping[str, object]) -> tuple[WrittenConfig, Target]:
     schedule = _read_name(keys, "schedule", ALL_SCHEDULES, SCHEDULE_NAMES)
     epilogue = _read_name(keys, "epilogue", EPILOGUES, EPILOGUE_NAMES) or "auto"
     scheduler = _read_name(keys, "tile_scheduler", TILE_SCHEDULERS, _SCHEDULER_NAMES) or "default"
-    problem = keys.choice("problem", KINDS, "grouped" if "PtrArray" in schedule else "gemm")
+    problem = keys.choice("problem", PRODUCT_KINDS, "grouped" if "PtrArray" in schedule else "gemm")
     grouped = "1sm" if tag.arch == "sm100" else "cooperative"
     schedule = schedule or (grouped if problem == "grouped" else "auto")
     dtype = keys.choice("dtype", ELEMENTS, "e4m3" if tag.arch == "sm120" else "f16")

@@ -13,9 +13,9 @@ from tiletune.space.families.wgmma.config import (
     WgmmaConfig,
 )
 from tiletune.space.families.wgmma.rules import RULES
-from tiletune.space.family import Axes, Family
+from tiletune.space.family import FIRST_FEATURES, Axes, Family
 from tiletune.space.keys import Keys
-from tiletune.space.problem import KINDS, LAYOUT_NAMES, Problem
+from tiletune.space.problem import LAYOUT_NAMES, OUT_DTYPES, PRODUCT_KINDS, Problem
 from tiletune.space.target import Hardware, Target, find_target
 from tiletune.space.workload import row_range
 
@@ -23,6 +23,12 @@ from tiletune.space.workload import row_range
 class Wgmma(Family[WgmmaConfig]):
     config_type = WgmmaConfig
     rules = RULES
+    features = FIRST_FEATURES | {
+        "block_scales",
+        "row_tensor_scales",
+        "tensor_row_scales",
+        "f16_output",
+    }
     template = "wgmma/kernel.cu.j2"
     launcher = "wgmma/launcher.cu.j2"
     build_s = 0.5
@@ -40,8 +46,13 @@ class Wgmma(Family[WgmmaConfig]):
             "diag": problem.diag,
             "has_bias": problem.bias,
             "has_source": problem.beta != 0,
-            "has_scales": problem.scales is not None,
+            "has_scales": problem.scales not in (None, "block"),
             "fast_accum": problem.fast_accum,
+            "block_scales": problem.scales == "block",
+            "out_dtype": problem.out_dtype,
+            "in_layer": False,
+            "activation": None,
+            "gathers": False,
         }
 
     def axes(self, problem: Problem, target: Target) -> Axes:
@@ -118,10 +129,14 @@ class Wgmma(Family[WgmmaConfig]):
     def parse(self, keys: Mapping[str, object]) -> tuple[WgmmaConfig, Target]:
         read = Keys(keys)
         target = find_target(read.text("arch", "sm90"))
-        problem = read.choice("problem", KINDS, "gemm")
+        problem = read.choice("problem", PRODUCT_KINDS, "gemm")
         dtype = DTYPES[read.choice("dtype", DTYPES, "bf16")]
         triangle = read.triangle(problem)
         tile = read.shape("tile", (128, 128, LINE_BYTES // dtype.size))
+        block_scales = read.flag("block_scales")
+        output = read.choice(
+            "out_dtype", OUT_DTYPES if dtype.is_fp8 else [dtype.output], dtype.output
+        )
         values: dict[str, Any] = {
             "problem": problem,
             "dtype": dtype.name,
@@ -130,7 +145,9 @@ class Wgmma(Family[WgmmaConfig]):
             **triangle,
             **tile,
             **{key: read.flag(key) for key in ("has_bias", "has_source", "fast_accum", "pingpong")},
-            "has_scales": read.flag("has_scales", dtype.size == 1),
+            "has_scales": read.flag("has_scales", dtype.size == 1 and not block_scales),
+            "block_scales": block_scales,
+            "out_dtype": None if output == dtype.output else output,
             "exchange": read.flag("exchange", triangle["side"] == "right"),
             "staged_store": read.flag("staged_store"),
             "consumers": read.number("consumers", 1 if tile["tile_m"] == 64 else 2),

@@ -1,18 +1,21 @@
 """The choices in a `wgmma` kernel, and what follows from them."""
 
+import math
 import operator
 import struct
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
-from tiletune.space.config import Config, axis, launch_axis
+from tiletune.space.config import Config, axis, given, launch_axis
 from tiletune.space.dtypes import DTYPES
+from tiletune.space.numerics import SCALE_BLOCK
 from tiletune.space.target import TARGETS
 
 LINE_BYTES = 128  # of TMA's widest swizzle
 SCHEDULER_BYTES = 320  # a barrier and a number for each stage, and two more
 MOST_STAGES = 20
+MOST_EARLY_TOKENS = 64  # whose block scales a consumer holds in registers
 STORE_BUFFER_BYTES = 64 * LINE_BYTES
 SEPARATE_PARTIALS_BYTES = 24 * 1024  # up to this, split-K's sums get memory of their own
 
@@ -66,6 +69,13 @@ class WgmmaConfig(Config):
     has_source: bool
     has_scales: bool
     fast_accum: bool
+    block_scales: bool = given(absent=False)
+    out_dtype: str | None = given(absent=None)
+
+    # For the two products of a whole expert layer, which the `moe` family describes.
+    in_layer: bool = given(absent=False)
+    activation: str | None = given(absent=None)
+    gathers: bool = given(absent=False)
 
     exchange: bool = axis()
     tile_m: int = axis()
@@ -105,7 +115,7 @@ class WgmmaConfig(Config):
 
     @property
     def output(self) -> str:
-        return DTYPES[self.dtype].output
+        return self.out_dtype or DTYPES[self.dtype].output
 
     @property
     def line(self) -> int:
@@ -160,6 +170,27 @@ class WgmmaConfig(Config):
         return (self.tile_m + self.parts_n * self.tile_n) * self.tile_k * self.size
 
     @property
+    def copies_async(self) -> bool:
+        """Whether the producer's threads load with cp.async, beside TMA."""
+        return self.block_scales or self.gathers
+
+    @property
+    def scale_run(self) -> int:
+        """The rows of a tile's weights that always lie within one block of scales."""
+        return 64 if self.exchange else math.gcd(self.tile_n, SCALE_BLOCK)
+
+    @property
+    def stage_scale_bytes(self) -> int:
+        """The block scales of one stage, as `StageScales` in the kernel lays them out."""
+        if not self.block_scales:
+            return 0
+        tokens, weights = (
+            (self.tile_n, self.tile_m) if self.exchange else (self.tile_m, self.tile_n)
+        )
+        runs = weights // self.scale_run * (2 if self.activation else 1)
+        return self.tile_k // SCALE_BLOCK * (tokens + runs + runs % 2) * 4
+
+    @property
     def partials_bytes(self) -> int:
         """What a block receives from the others under split-K."""
         owned_octets = -(-self.tile_n // (8 * self.split_k))
@@ -182,7 +213,7 @@ class WgmmaConfig(Config):
     @cached_property
     def most_stages(self) -> int:
         room = TARGETS["sm90"].smem_bytes - self.scratch_bytes - self.barrier_bytes
-        return max(2, min(MOST_STAGES, room // self.stage_bytes))
+        return max(2, min(MOST_STAGES, room // (self.stage_bytes + self.stage_scale_bytes)))
 
     @property
     def stage_count(self) -> int:
@@ -190,13 +221,17 @@ class WgmmaConfig(Config):
 
     @property
     def smem_bytes(self) -> int:
-        return self.stage_count * self.stage_bytes + self.scratch_bytes + self.barrier_bytes
+        stages = self.stage_count * (self.stage_bytes + self.stage_scale_bytes)
+        return stages + self.scratch_bytes + self.barrier_bytes
 
     @cached_property
     def registers(self) -> int:
         """An estimate of what a consumer thread needs."""
         block = self.tile_n // 2 * (2 if self.dtype == "f64" else 1)
         factors = (self.has_scales + self.has_bias) * (self.tile_n // 32 + 2 * self.blocks)
+        if self.block_scales:
+            early = self.tile_n // 4 if self.tile_n <= MOST_EARLY_TOKENS else 4
+            factors += early if self.exchange else 2 + self.tile_n // self.scale_run
         fragments = {"f32": self.tile_k + 12, "f64": 24 + 8 * self.blocks}.get(self.dtype, 0)
         scheduler = 36 if self.problem == "grouped" else 28
         return block * (self.blocks + self.promotes) + factors + fragments + scheduler
@@ -213,7 +248,7 @@ class WgmmaConfig(Config):
 
     @property
     def threads(self) -> int:
-        return 128 * self.consumers + (128 if self.register_split else 32)
+        return 128 * self.consumers + (128 if self.register_split or self.gathers else 32)
 
     @cached_property
     def cost_traits(self) -> bytes:
@@ -250,6 +285,9 @@ class WgmmaConfig(Config):
             "kHasBias": self.has_bias,
             "kHasSource": self.has_source,
             "kHasScales": self.has_scales,
+            "kGated": self.activation is not None,
+            "kInterleaved": self.activation == "swiglu_oai",
+            "kGathers": self.gathers,
         }
 
     @property
@@ -267,24 +305,39 @@ class WgmmaConfig(Config):
             "kPromotes": self.promotes,
             "kPartialsInStages": self.partials_in_stages,
             "kUnitDiagonal": self.diag == "unit",
+            "kBlockScales": self.block_scales,
+            "kScaleRun": self.scale_run,
+            "kMostEarlyTokens": MOST_EARLY_TOKENS,
+            "kProducers": 4 if self.gathers else 1,
+            "kInLayer": self.in_layer,
         }
 
     @property
     def shared_parts(self) -> list[str]:
         """The files that do not depend on the configuration's constants, in order."""
         groups = "experts" if self.problem == "grouped" else "dense"
-        common = ("base", "convert", "scheduler", f"groups_{groups}", "epilogue")
-        return [*(f"common/{name}.cuh" for name in common), "wgmma/parameters.h"]
+        common = ["base.cuh", "arguments.h", "convert.cuh", "scheduler.cuh", f"groups_{groups}.cuh"]
+        common += ["epilogue.cuh", *["quantize.cuh"] * (self.block_scales or self.in_layer)]
+        return [*(f"common/{name}" for name in common), "wgmma/parameters.h"]
 
     @property
     def parts(self) -> list[str]:
         """The files of templates/wgmma that follow the constants, in order."""
-        loop = {"f32": "tf32x3", "f64": "f64"}.get(self.dtype, "smem")
-        return [
-            *("barriers.cuh", "tma.cuh", "dynamic_scheduler.cuh", "pipeline.cuh"),
-            *("consumer.cuh", "triangle.cuh"),
-            *([] if self.dtype == "f64" else ["wgmma.cuh"]),
-            f"mainloop/{loop}.cuh",
-            *(["split_k.cuh"] if self.split_k > 1 else []),
-            "store/staged.cuh" if self.staged_store else "store/direct.cuh",
+        loop = {
+            "f32": ["wgmma", "mainloop/tf32x3"],
+            "f64": ["mainloop/f64"],
+        }.get(self.dtype) or [
+            *("wgmma", "mainloop/slice"),
+            "mainloop/block_scaled" if self.block_scales else "mainloop/smem",
+            "mainloop/widths",
         ]
+        store = "gated" if self.activation else "staged" if self.staged_store else "direct"
+        names = [
+            *("barriers", "load/tma", "dynamic_scheduler", "pipeline"),
+            *["load/gated"] * (self.activation is not None),
+            *["load/cp_async"] * self.copies_async,
+            *("producer", "consumer", "triangle", *loop),
+            *["split_k"] * (self.split_k > 1),
+            f"store/{store}",
+        ]
+        return [f"{name}.cuh" for name in names]

@@ -43,6 +43,14 @@ def fp8_is_k_major(config: Config, target: Target) -> str | None:
 
 
 @rule
+def block_scales_stand_alone(config: Config, target: Target) -> str | None:
+    """They are applied as each 128 of k is added to the f32 total."""
+    if config.block_scales and (config.dtype != "e4m3" or config.fast_accum or config.has_scales):
+        return "block_scales goes with e4m3, and without fast_accum and has_scales"
+    return None
+
+
+@rule
 def triangle_is_on_the_m_side(config: Config, target: Target) -> str | None:
     """There each consumer can mask its own rows, and a cluster's tiles end at the same k."""
     if config.problem != "trmm":
@@ -204,6 +212,7 @@ RULES = (
     needs_hopper,
     type_is_served,
     fp8_is_k_major,
+    block_scales_stand_alone,
     triangle_is_on_the_m_side,
     consumers_share_the_rows,
     width_is_an_instruction,

@@ -24,18 +24,6 @@ DEVICE void mask_stage(const WarpPosition &position, u32 stage, int tile_row, in
   warpgroup_sync(position.warpgroup);
 }
 
-// One instruction: a block of mma_a's rows by mma_b, for the 32 bytes from `k` on.
-template <int Width>
-DEVICE void multiply_slice(BlockSums &sums, const WarpPosition &position,
-                           const PipelineState &pipeline, int block, int k, bool adds) {
-  // Rows start at multiples of 64, so descriptors differ by constants, in units of 16 bytes.
-  u64 a =
-      MmaATile::descriptor(pipeline.mma_a() + position.first_row / 64 * MmaATile::offset(64, 0));
-  u64 b = MmaBTile::descriptor(pipeline.mma_b());
-  mma<Width>(sums, a + MmaATile::offset(64 * block, k) / 16, b + MmaBTile::offset(0, k) / 16,
-             adds || k);
-}
-
 // One step's products are in flight while the next step's are issued.
 template <int Width>
 DEVICE void multiply_overlapped(Accumulators &sums, const WarpPosition &position, const Tile &tile,
@@ -56,8 +44,8 @@ DEVICE void multiply_overlapped(Accumulators &sums, const WarpPosition &position
     mma_fence();
 #pragma unroll
     for (int i = 0; i < kBlocks * kTileK / kMmaK; ++i) {  // neighbours go to different sums
-      multiply_slice<Width>(sums[i % kBlocks], position, pipeline, i % kBlocks, i / kBlocks * kMmaK,
-                            step);
+      int block = i % kBlocks, k = i / kBlocks * kMmaK;
+      multiply_slice<Width>(sums[block], position, pipeline, block, k, step || k);
     }
     mma_commit();
     mma_wait<1>();
@@ -77,7 +65,8 @@ template <int Width>
 DEVICE void multiply_promoted(Accumulators &sums, const WarpPosition &position, const Tile &tile,
                               PipelineState &pipeline) {
   clear(sums);
-  BlockSums partial;
+  BlockSums partial = {};  // undefined, it would make ptxas serialise the products of some widths
+  fence_registers<Width>(partial);
 #pragma unroll 1
   for (int step = 0; step < tile.steps; ++step, pipeline.advance()) {
     pipeline.wait_full();
@@ -85,21 +74,18 @@ DEVICE void multiply_promoted(Accumulators &sums, const WarpPosition &position, 
     for (int block = 0; block < kBlocks; ++block) {
       mma_fence();
 #pragma unroll
-      for (int k = 0; k < kTileK; k += kMmaK)
-        multiply_slice<Width>(partial, position, pipeline, block, k, false);
+      for (int k = 0; k < kTileK; k += kMmaK) {
+        multiply_slice<Width>(partial, position, pipeline, block, k, k);
+      }
       promote<Width>(sums, block, partial, pipeline);
     }
   }
   position.hand_over_mainloop();
 }
 
-// The instruction's width is part of its opcode, so each width has a loop of its own.
-template <int Width = kTileN>
-DEVICE void multiply(Accumulators &sums, const WarpPosition &position, const Tile &tile,
-                     PipelineState &pipeline) {
-  if constexpr (Width > kWidthStep) {
-    if (tile.width < Width) return multiply<Width - kWidthStep>(sums, position, tile, pipeline);
-  }
+template <int Width>
+DEVICE void multiply_width(Accumulators &sums, const WarpPosition &position, const Tile &tile,
+                           PipelineState &pipeline) {
   if constexpr (kPromotes) {
     multiply_promoted<Width>(sums, position, tile, pipeline);
   } else {

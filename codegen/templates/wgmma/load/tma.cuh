@@ -61,7 +61,7 @@ class TmaLoader {
   DEVICE TmaLoader(const TensorMap &map, const TensorMap &edge, int rows, int first, int extent,
               int plane, bool evict_first)
       : map_(&map), first_(first), plane_(plane), evict_first_(evict_first) {
-    int share = (kKMajor ? rows : kTileK) / kMulticast;
+    int share = (kKMajor ? rows : kTileK) / kReceivers;
     part_ = share * (IsMmaA ? Cluster::rank_n() : Cluster::rank_m());
     if (kClips) {
       rows = min(max(extent - first, 0), rows);
@@ -80,14 +80,14 @@ class TmaLoader {
 #pragma unroll
     for (u32 along = 0; along < (kKMajor ? kTileK : kRows); along += Layout::kLine) {
       u32 to = tile + (kKMajor ? Layout::offset(0, along) : Layout::offset(along, 0)) + part_ * 128;
-      load_box<kMulticast>(*map_, to, barrier, (kKMajor ? k : first_) + along,
+      load_box<kReceivers>(*map_, to, barrier, (kKMajor ? k : first_) + along,
                          (kKMajor ? first_ : k) + part_, plane_ + part, receivers, evict_first_);
     }
   }
 
  private:
   static constexpr int kRows = IsMmaA ? kTileM : kTileN,
-                       kMulticast = IsMmaA ? kClusterN : kClusterM;
+                       kReceivers = IsMmaA ? kClusterN : kClusterM;
   static constexpr bool kKMajor = IsMmaA ? kMmaAKMajor : kMmaBKMajor;
   static constexpr bool kClips =
       kKMajor && !(kGrouped && IsMmaA != kExchange);  // experts start anywhere

@@ -1,0 +1,44 @@
+// ---- Store: the gated activation ---------------------------------------------------------------
+// A thread's two rows of a fragment are one output's gate and up, so D is half as wide as the weights.
+
+DEVICE float times_sigmoid(float x, float z) { return __fdividef(x, 1 + __expf(-z)); }
+
+DEVICE float activate(float gate, float up) {
+{% if config.activation == "silu" %}
+  return times_sigmoid(gate, gate) * up;
+{% elif config.activation == "gelu" %}
+  return 0.5f * gate * (1 + erff(0.70710678f * gate)) * up;
+{% elif config.activation == "gelu_tanh" %}
+  return times_sigmoid(gate, 1.59576912f * gate * (1 + 0.044715f * gate * gate)) * up;
+{% else %}
+  constexpr float kLimit = 7;  // compared so that NaN passes through
+  gate = gate > kLimit ? kLimit : gate;
+  up = up > kLimit ? kLimit : up < -kLimit ? -kLimit : up;
+  return times_sigmoid(gate, 1.702f * gate) * (up + 1);
+{% endif %}
+}
+
+struct Store {
+  DEVICE void write(const Params &params, const WarpPosition &position, const Tile &tile,
+                    const Epilogue &epilogue, Accumulators &sums) {
+    int first_m = tile.m + position.first_row + 16 * position.warp, token = tile.n + lane() / 4;
+    Output *corner = static_cast<Output *>(params.d) + token * params.ldd + first_m / 2 + lane() % 4 * 2;
+#pragma unroll
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      if (tile.n + 8 * fragment >= tile.n_end) break;
+      epilogue.apply(sums, fragment);
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        const Sum *four = &sums[block][4 * fragment];
+        u32 pair = OutputPair::of(activate(four[0], four[2]), activate(four[1], four[3])).whole;
+        // From two tokens of one output to two outputs of one token.
+        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+        if (token + 8 * fragment < tile.n_end && first_m + 64 * block < tile.m_end) {
+          *reinterpret_cast<u32 *>(corner + 8 * fragment * params.ldd + 32 * block) = pair;
+        }
+      }
+    }
+  }
+
+  DEVICE void drain() const {}
+};

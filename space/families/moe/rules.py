@@ -1,0 +1,80 @@
+"""What a whole expert layer needs, beyond what each of its two products does."""
+
+from functools import lru_cache
+
+from tiletune.space.dtypes import DTYPES
+from tiletune.space.families.moe.config import MoeConfig as Config
+from tiletune.space.families.wgmma.config import WgmmaConfig
+from tiletune.space.families.wgmma.rules import RULES as PRODUCT_RULES
+from tiletune.space.families.wgmma.rules import needs_hopper
+from tiletune.space.problem import Problem
+from tiletune.space.rules import broken_rules, problem_rule, rule
+from tiletune.space.target import Target
+
+MOST_EXPERTS = 1023  # the routing kernel has a thread for each, and one for foreign ids
+MOST_SLOTS = 1 << 24  # so that a count of their blocks of scales fits 32 bits
+MOST_UNSORTED_SLOTS = 32
+
+
+@lru_cache(maxsize=8192)
+def _first_broken(product: WgmmaConfig, target: Target) -> str | None:
+    return next((reason.message for reason in broken_rules(PRODUCT_RULES, product, target)), None)
+
+
+@rule
+def up_product_is_legal(config: Config, target: Target) -> str | None:
+    """The gate and up product obeys the rules of `wgmma`."""
+    return _first_broken(config.up, target)
+
+
+@rule
+def down_product_is_legal(config: Config, target: Target) -> str | None:
+    """The down product obeys the rules of `wgmma`."""
+    return _first_broken(config.down, target)
+
+
+@problem_rule
+def rows_are_whole_vectors(config: Config, problem: Problem) -> str | None:
+    """Every kernel of the layer moves 16 bytes at a time."""
+    step = 16 // DTYPES[config.dtype].size
+    if problem.n % step or problem.k % step:
+        return f"the hidden size is {problem.k} and the width {problem.n}; use multiples of {step}"
+    return None
+
+
+@problem_rule
+def up_rows_share_their_scales(config: Config, problem: Problem) -> str | None:
+    """Each 32 rows of the up weights must lie within one block of scales."""
+    if config.block_scales and problem.n % 32:
+        return f"the width is {problem.n}; with block scales it must be a multiple of 32"
+    return None
+
+
+@problem_rule
+def experts_can_be_sorted(config: Config, problem: Problem) -> str | None:
+    """One block of threads holds all the experts' counts, and rows are counted in 32 bits."""
+    if (problem.groups or 1) > MOST_EXPERTS:
+        return f"there are {problem.groups:,} experts; the routing kernel sorts {MOST_EXPERTS:,}"
+    if problem.m * problem.fusion.top_k > MOST_SLOTS:
+        return f"tokens times top_k must be {MOST_SLOTS:,} at most"
+    return None
+
+
+@problem_rule
+def only_few_slots_go_unsorted(config: Config, problem: Problem) -> str | None:
+    """Unsorted, each slot reads its expert's weights anew, so the time grows with the slots."""
+    slots = problem.m * problem.fusion.top_k
+    if not config.sort and slots > MOST_UNSORTED_SLOTS:
+        return f"tokens times top_k is {slots:,}; sort=0 is for {MOST_UNSORTED_SLOTS} at most"
+    return None
+
+
+RULES = (
+    needs_hopper,
+    up_product_is_legal,
+    down_product_is_legal,
+    rows_are_whole_vectors,
+    up_rows_share_their_scales,
+    experts_can_be_sorted,
+    only_few_slots_go_unsorted,
+)
