@@ -20,7 +20,8 @@ struct KernelInfo {
   int widths;  // of mma_b's tile, each with its own tensor map
   bool exchange, mma_a_k_major, mma_b_k_major, staged_store;
   bool splits_f32;  // mma_b is first split into two tf32 matrices in the workspace
-  bool grouped, has_bias, has_source, has_scales, block_scales, gated, interleaved, gathers;
+  bool triangular, grouped, has_bias, has_source, has_scales, block_scales;
+  bool gated, interleaved, gathers;
 };
 
 // In the workspace, for the dynamic scheduler.

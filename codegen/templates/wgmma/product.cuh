@@ -121,6 +121,17 @@ extern "C" __global__ void __launch_bounds__(kSplitThreads)
 {{ name }}_prepare(const SplitParameters job) {
   split_mma_b(job);
 }
+{% if config.problem == "trmm" %}
+
+{% include "common/triangle_repair.h" %}
+
+{% include "common/triangle_repair.cuh" %}
+
+extern "C" __global__ void {{ name }}_repair(TriangleRepair job) {
+  job.low_k = kKeepsLowK, job.unit = kUnitDiagonal;
+  repair_triangle<1>(job);
+}
+{% endif %}
 {% elif config.block_scales and not config.in_layer %}
 
 extern "C" __global__ void __launch_bounds__(kQuantizeThreads)
@@ -133,6 +144,6 @@ extern "C" {
 __device__ KernelInfo {{ name }}_info = {
     kThreads, {{ config.smem_bytes }}, kSize, sizeof(Output), kTileM, kTileN, kTileK,
     kClusterM, kClusterN, kSplitK, kWidths, kExchange, kMmaAKMajor, {{ config.k_major[1] | lower }}, {{ config.staged_store | lower }},
-    kPartsB == 2, kGrouped, kHasBias, kHasSource, kHasScales, kBlockScales, kGated, kInterleaved,
-    kGathers};
+    kPartsB == 2, kTriangular, kGrouped, kHasBias, kHasSource, kHasScales, kBlockScales, kGated,
+    kInterleaved, kGathers};
 }
