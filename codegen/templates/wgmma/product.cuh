@@ -108,8 +108,8 @@ __cluster_dims__(kCluster, 1, 1)
     asm volatile("setmaxnreg.inc.sync.aligned.u32 {{ config.register_split[1] }};");
 {% endif %}
     if (weights_early) await_previous_kernel();
-    if (DynamicScheduler::enabled(params) && blockIdx.x == 0) {
-      if (threadIdx.x == 0) DynamicScheduler::open_early(*params.counter);
+    if (DynamicScheduler::enabled(params) && blockIdx.x == 0 && warp == 0) {
+      DynamicScheduler::open_early(*params.counter);
       __syncwarp();
     }
     consume(params, WarpPosition(warp));

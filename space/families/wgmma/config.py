@@ -15,7 +15,7 @@ from tiletune.space.target import TARGETS
 LINE_BYTES = 128  # of TMA's widest swizzle
 SCHEDULER_BYTES = 320  # a barrier and a number for each stage, and two more
 MOST_STAGES = 20
-MOST_EARLY_TOKENS = 64  # whose block scales a consumer holds in registers
+FEWEST_EARLY_TOKENS = 24  # whose block scales a consumer holds in registers, four to a register
 STORE_BUFFER_BYTES = 64 * LINE_BYTES
 SEPARATE_PARTIALS_BYTES = 24 * 1024  # up to this, split-K's sums get memory of their own
 
@@ -230,7 +230,7 @@ class WgmmaConfig(Config):
         block = self.tile_n // 2 * (2 if self.dtype == "f64" else 1)
         factors = (self.has_scales + self.has_bias) * (self.tile_n // 32 + 2 * self.blocks)
         if self.block_scales:
-            early = self.tile_n // 4 if self.tile_n <= MOST_EARLY_TOKENS else 4
+            early = min(self.tile_n, FEWEST_EARLY_TOKENS) // 4
             factors += early if self.exchange else 2 + self.tile_n // self.scale_run
         fragments = {"f32": self.tile_k + 12, "f64": 24 + 8 * self.blocks}.get(self.dtype, 0)
         scheduler = 36 if self.problem == "grouped" else 28
@@ -241,6 +241,12 @@ class WgmmaConfig(Config):
         """The producer's and a consumer's registers, if an even share is too little."""
         enough = self.registers + 8 <= _EVEN_REGISTERS[self.consumers]
         return None if enough else _SPLIT_REGISTERS.get(self.consumers)
+
+    @property
+    def early_tokens(self) -> int:
+        """The tokens whose block scales a consumer reads ahead, into the registers that are left."""
+        limit = self.register_limit if self.register_split else _EVEN_REGISTERS[self.consumers]
+        return FEWEST_EARLY_TOKENS + max(0, limit - self.registers - 4) // 2 * 8
 
     @property
     def register_limit(self) -> int:
@@ -307,7 +313,7 @@ class WgmmaConfig(Config):
             "kUnitDiagonal": self.diag == "unit",
             "kBlockScales": self.block_scales,
             "kScaleRun": self.scale_run,
-            "kMostEarlyTokens": MOST_EARLY_TOKENS,
+            "kEarlyTokens": self.early_tokens,
             "kProducers": 4 if self.gathers else 1,
             "kInLayer": self.in_layer,
         }
