@@ -12,16 +12,19 @@ DEVICE void clear(Accumulators &sums) {
     sums[i / (4 * kFragments)][i % (4 * kFragments)] = 0;
 }
 
+// Where blocks may be skipped, the consumers' alternate, so that a short tile is shared evenly.
+constexpr int kBlockStride = kSkipsBlocks && !kPingPong ? 64 * kConsumers : 64;
+
 // Where a consumer warp sits in the tile.
 struct WarpPosition {
   u32 warpgroup, warp, first_row;
 
   DEVICE explicit WarpPosition(u32 block_warp)
       : warpgroup(kConsumers > 1 ? block_warp / 4 : 0), warp(block_warp % 4),
-        first_row(kPingPong ? 0 : warpgroup * 64 * kBlocks) {}
+        first_row(kPingPong ? 0 : warpgroup * 64 * (kSkipsBlocks ? 1 : kBlocks)) {}
 
   DEVICE u32 row(int block, int half) const {
-    return first_row + 64 * block + 16 * warp + 8 * half + lane() / 4;
+    return first_row + kBlockStride * block + 16 * warp + 8 * half + lane() / 4;
   }
 
   // In ping-pong the consumers take alternate tiles, and one multiplies while the other stores.

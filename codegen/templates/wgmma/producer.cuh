@@ -55,7 +55,7 @@ DEVICE void produce(const Params &params, u32 warp) {
       }
 {% if config.copies_async %}
       __syncwarp();
-      copies.load(pipeline, tile.k(step));
+      copies.load_next(pipeline);
 {% endif %}
     }
     if (schedules) dynamic.broadcast(scheduler.round());

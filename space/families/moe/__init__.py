@@ -43,11 +43,11 @@ class Moe(Family[MoeConfig]):
     def axes(self, problem: Problem, target: Target) -> Axes:
         return {
             "gather": (True, False),
-            "tile_n": (8, 16, 32, 48, 64, 96, 128, 160, 176, 192, 256),
+            "tile_n": (8, 16, 32, 48, 64, 96, 112, 128, 160, 176, 192, 256),
             "cluster_m": (1, 2),
-            "up_tile_m": (64, 128, 256),
+            "up_tile_m": (64, 128, 192, 256),
             "up_schedule": tuple(SCHEDULES),
-            "down_tile_m": (64, 128, 256),
+            "down_tile_m": (64, 128, 192, 256),
             "down_schedule": tuple(SCHEDULES),
             "staged_store": (False, True),
             "raster": (8, 2, 32),

@@ -9,7 +9,12 @@ from tiletune.space.dtypes import DTYPES
 from tiletune.space.families.wgmma.config import LINE_BYTES, WgmmaConfig
 
 # For each way in which consumers share a product's tiles: their number, and whether in ping-pong.
-SCHEDULES = {"single": (1, False), "pingpong": (2, True), "cooperative": (2, False)}
+SCHEDULES = {
+    "single": (1, False),
+    "pingpong": (2, True),
+    "cooperative": (2, False),
+    "triple": (3, False),
+}
 WIDTH_STEP = 16
 MOST_DEEP_STAGE_BYTES = 48 * 1024  # two lines of k, which stream faster, while four stages fit
 

@@ -13,7 +13,7 @@ from tiletune.space.workload import layer_products, size_counts
 SMALL_KERNEL_US = 1.5  # from the end of one kernel to the end of a short one that depends on it
 FULL_LAUNCH_US = 1.0  # more for each kernel, without dependent launch
 ROUTE_US = 2.5
-GATHER_LOSS = 0.05  # of the up product's time, for each 128 tokens in an expert's tile
+GATHER_LOSS = 0.1  # of the up product's time, for each 128 tokens in an expert's tile
 
 
 def predict_us(configs: Sequence[MoeConfig], problem: Problem, hardware: Hardware) -> list[float]:

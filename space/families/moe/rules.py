@@ -24,6 +24,8 @@ def _first_broken(product: WgmmaConfig, target: Target) -> str | None:
 @rule
 def up_product_is_legal(config: Config, target: Target) -> str | None:
     """The gate and up product obeys the rules of `wgmma`."""
+    if config.gather and config.up_schedule == "triple":
+        return "three consumers leave a gathering producer too few registers"
     return _first_broken(config.up, target)
 
 

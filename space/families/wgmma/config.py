@@ -15,7 +15,7 @@ from tiletune.space.target import TARGETS
 LINE_BYTES = 128  # of TMA's widest swizzle
 SCHEDULER_BYTES = 320  # a barrier and a number for each stage, and two more
 MOST_STAGES = 20
-FEWEST_EARLY_TOKENS = 24  # whose block scales a consumer holds in registers, four to a register
+FEWEST_EARLY_TOKENS = 16  # whose block scales a consumer holds in registers, four to a register
 STORE_BUFFER_BYTES = 64 * LINE_BYTES
 SEPARATE_PARTIALS_BYTES = 24 * 1024  # up to this, split-K's sums get memory of their own
 
@@ -44,7 +44,7 @@ class L2Hint(IntEnum):
 COST_TRAITS = (
     *("exchange", "tile_m", "tile_n", "tile_k", "consumers", "pingpong", "stage_count"),
     *("cluster_m", "cluster_n", "split_k", "width_step", "staged_store"),
-    *("threads", "registers", "smem_bytes", "partials_bytes"),
+    *("threads", "registers", "smem_bytes", "partials_bytes", "scale_run"),
 )
 _read_cost_traits = operator.attrgetter(*COST_TRAITS)
 
@@ -173,6 +173,11 @@ class WgmmaConfig(Config):
     def copies_async(self) -> bool:
         """Whether the producer's threads load with cp.async, beside TMA."""
         return self.block_scales or self.gathers
+
+    @property
+    def skips_blocks(self) -> bool:
+        """Whether a consumer leaves out its blocks of 64 rows that lie beyond an expert's end."""
+        return self.block_scales and self.problem == "grouped" and not self.exchange
 
     @property
     def scale_run(self) -> int:
@@ -312,6 +317,7 @@ class WgmmaConfig(Config):
             "kPartialsInStages": self.partials_in_stages,
             "kUnitDiagonal": self.diag == "unit",
             "kBlockScales": self.block_scales,
+            "kSkipsBlocks": self.skips_blocks,
             "kScaleRun": self.scale_run,
             "kEarlyTokens": self.early_tokens,
             "kProducers": 4 if self.gathers else 1,

@@ -54,6 +54,8 @@ class Constants(NamedTuple):
 
 FIT = Fit(__file__, Constants)
 
+SCALING_LOSS = 0.6  # from timing six tiles with and without block scales; it is not fitted
+
 # Clusters lie within one GPC of 16 or 18 multiprocessors, so larger ones leave some unused.
 _USABLE_SHARE = np.array([0, 132, 132, 117, 120, 102, 102, 102, 102]) / 132
 
@@ -96,13 +98,16 @@ def estimate(c: Kernels, problem: Problem, hardware: Hardware, fit: Constants) -
     if kind == "grouped":
         unit = np.maximum(c.width_step, 1)
         n = np.where(c.width_step > 0, _covers(problem, unit) * unit / down, n)
+    if kind == "grouped" and c.first.block_scales:  # see `skips_blocks`
+        unit = 64 * np.where(pingpong, 1, c.consumers)
+        m = np.where(exchange | (c.cluster_m > 1), m, _covers(problem, unit) * unit / down)
     used = problem.batch * problem.m / down, problem.n / across
     used_m = np.where(exchange, used[1], used[0]) / c.cluster_m
     used_n = np.where(exchange, used[0], used[1]) / c.cluster_n
-    loaded = (m, n) if kind == "grouped" else (used_m, used_n)  # rows beyond an edge are not
+    loaded = (c.tile_m, n) if kind == "grouped" else (used_m, used_n)  # rows beyond an edge are not
     issuers = np.where(pingpong, 1, c.consumers) * together
     askers = np.minimum(blocks, sms) * np.where(waves > together, 1, fit.lockstep_share)
-    step = _step_clocks(c, problem, hardware, fit, n, loaded, issuers, together, askers)
+    step = _step_clocks(c, problem, hardware, fit, m, n, loaded, issuers, together, askers)
 
     rate = np.where((c.staged_store > 0) | (size > 2), fit.staged_rate, fit.direct_rate)
     ending = fit.ending_clocks + used_m * used_n / rate / c.split_k
@@ -181,6 +186,7 @@ def _step_clocks(
     problem: Problem,
     hardware: Hardware,
     fit: Constants,
+    m: Floats,
     n: Floats,
     loaded: tuple[Floats, Floats],
     issuers: Floats,
@@ -188,12 +194,16 @@ def _step_clocks(
     askers: Floats,
 ) -> Floats:
     size = DTYPES[problem.dtype].size
-    m, row_bytes = c.tile_m, c.tile_k * size
+    row_bytes = c.tile_k * size
     loaded_m, loaded_n = loaded[0], loaded[1] * c.first.parts_n
     fetched = (loaded_m / c.cluster_n + loaded_n / c.cluster_m) * row_bytes
     arithmetic = 2 * m * n * c.tile_k / hardware.flops_per_clock(problem.dtype)
     if c.first.promotes or problem.dtype == "f64":
         arithmetic = arithmetic / np.where(issuers < 2, fit.lone_share, 1)
+    if c.first.block_scales:
+        # The products of two scales, for each sum. A third consumer hides about half their time.
+        run = np.where(c.exchange > 0, 4 if c.first.activation else 8, c.scale_run)
+        arithmetic = arithmetic * (1 + SCALING_LOSS * 4 / run / np.where(issuers < 3, 1, 2))
     rereads = {"f32": 3, "f64": 4}.get(problem.dtype, 1) * m / 64
     inbound = (loaded_m + loaded_n) * row_bytes / fit.inbound_rate
     latency = fit.latency + fit.cluster_latency * (c.cluster_m * c.cluster_n > 1) + inbound

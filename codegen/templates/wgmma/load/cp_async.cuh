@@ -33,86 +33,97 @@ struct StageScales {
   static DEVICE u32 weights(u32 stage, int block) { return tokens(stage, block) + 4 * kTokens; }
 };
 
-// One producer thread's copies for an output tile. Rows beyond the tile's end are left as they are:
-// they only reach outputs that are never stored.
+// One producer thread's copies for an output tile, step after step. Rows beyond the tile's end are
+// left as they are: they only reach outputs that are never stored.
+//
+// A producer warp issues an instruction only about every ten clocks beside busy consumers, so all
+// that a step needs is worked out once for the tile.
 class AsyncLoader {
  public:
   DEVICE AsyncLoader(const Params &params, const Tile &tile, u32 warp)
-      : params_(params), warp_(warp), first_(kExchange ? tile.n : tile.m),
-        rows_(min((kExchange ? tile.n_end : tile.m_end) - first_, StageScales::kTokens)) {
+      : params_(params), thread_(32 * warp + lane()), k_(tile.k(0)) {
+    int first = kExchange ? tile.n : tile.m;
+    rows_ = min((kExchange ? tile.n_end : tile.m_end) - first, StageScales::kTokens);
+    auto token = [&](int row) { return row < rows_ ? params.gather.token_of(first + row) : 0; };
     if (kGathers) {
 #pragma unroll
-      for (int i = 0; i < kOwned; ++i) {
-        tokens_[i] = row(i) < rows_ ? params.gather.token_of(first_ + row(i)) : 0;
+      for (int i = 0; i < kCopies; ++i) {
+        row_starts_[i] = token(16 * i + thread_ / 8) * (params.gather.row_bytes / 16);
       }
     }
     if (kBlockScales) {
-      const Scales &scales = kExchange ? params.scales_m : params.scales_n;
+#pragma unroll
+      for (int i = 0; i < kPointers; ++i) {
+        int row = thread_ + i * kThreadsHere;
+        token_scales_[i] = of_tokens().of(0, kGathers ? token(row) : first + row, k_ / 128);
+      }
       int extent = kExchange ? params.extent_m : params.extent_n;
       int at = (kExchange ? tile.m : tile.n) + lane() / StageScales::kPerRun * kScaleRun;
       at = weight_row<Traits>(at + lane() % StageScales::kPerRun * 8, extent);
-      weight_scale_ = scales.of(kGrouped ? tile.plane : 0, min(at, extent - 1) / 128);
+      weight_scale_ = of_weights().of(kGrouped ? tile.plane : 0, min(at, extent - 1) / 128, k_ / 128);
     }
   }
 
-  // For the step that begins at `k`.
-  DEVICE void load(const PipelineState &pipeline, int k) const {
-    if (kGathers) load_tokens(pipeline.mma_b(), k);
+  DEVICE void load_next(const PipelineState &pipeline) {
+    if (kGathers) load_tokens(pipeline.mma_b());
     if (kBlockScales) {
 #pragma unroll
-      for (int block = 0; block < kTileK / 128; ++block) load_scales(pipeline.stage, block, k);
+      for (int block = 0; block < kTileK / 128; ++block) load_scales(pipeline.stage, block);
     }
     arrive_after_copies(pipeline.full());
+    k_ += kTileK;
   }
 
  private:
-  static constexpr int kOwned = (StageScales::kTokens + 32 * kProducers - 1) / (32 * kProducers);
+  static constexpr int kThreadsHere = 32 * kProducers, kCopies = (kTileN + 15) / 16;
+  static constexpr int kScalesEach = (StageScales::kTokens + kThreadsHere - 1) / kThreadsHere;
+  static constexpr int kPointers = kGathers ? kScalesEach : 1;
 
-  // The rows of the tile whose addresses this thread knows. Gathering warps take four at a time.
-  DEVICE int row(int owned) const {
-    int slot = 32 * owned + lane();
-    return kGathers ? slot / 4 * 16 + 4 * warp_ + slot % 4 : slot;
-  }
+  DEVICE const Scales &of_tokens() const { return kExchange ? params_.scales_n : params_.scales_m; }
+  DEVICE const Scales &of_weights() const { return kExchange ? params_.scales_m : params_.scales_n; }
 
-  // Eight lanes copy one line of a row, so a warp copies four rows at once.
-  DEVICE void load_tokens(u32 tile, int k) const {
+  // Eight threads copy one line of a row, so the producer copies 16 rows at once.
+  DEVICE void load_tokens(u32 tile) const {
     constexpr int kLine = MmaBTile::kLine;
-    int along = lane() % 8 * (kLine / 8), first_row = 4 * warp_ + lane() / 8;
-    const char *from = params_.gather.data + (k + along) * kSize;
-    tile += MmaBTile::offset(first_row, along);
+    int along = thread_ % 8 * (kLine / 8), left = rows_ - thread_ / 8;
+    auto from = reinterpret_cast<const uint4 *>(params_.gather.data + (k_ + along) * kSize);
+    tile += MmaBTile::offset(thread_ / 8, along);
 #pragma unroll
-    for (int i = 0; i < (kTileN + 15) / 16; ++i) {
-      if (i % 4 == 0 && 16 * i >= rows_) break;
-      u32 token = __shfl_sync(~0u, tokens_[i / 8], i % 8 * 4 + lane() / 8);
+    for (int i = 0; i < kCopies; ++i) {
+      if (i && i % 4 == 0 && 16 * i >= rows_) break;
 #pragma unroll
-      for (int line = 0; line < kTileK; line += kLine) {
-        copy_vector(tile + MmaBTile::offset(16 * i, line),
-                    from + u64(token) * params_.gather.row_bytes + line * kSize,
-                    16 * i + first_row < rows_, k + line + along < params_.k);
+      for (int line = 0; line < kTileK / kLine; ++line) {
+        copy_vector(tile + MmaBTile::offset(16 * i, line * kLine), from + row_starts_[i] + 8 * line,
+                    16 * i < left, k_ + along + line * kLine < params_.k);
       }
     }
   }
 
-  DEVICE void load_scales(u32 stage, int block, int k) const {
-    const Scales &tokens = kExchange ? params_.scales_n : params_.scales_m;
-    const Scales &weights = kExchange ? params_.scales_m : params_.scales_n;
-    bool inside = k + 128 * block < params_.k;
-    int index = inside ? k / 128 + block : 0;
-    const float *from = tokens.of(0, kGathers ? 0 : first_ + lane(), index);
-    u32 to = StageScales::tokens(stage, block);
+  DEVICE void load_scales(u32 stage, int block) {
+    bool inside = block == 0 || k_ + 128 * block < params_.k;
+    u32 to = StageScales::tokens(stage, block) + 4 * thread_;
+    auto copy_all = [&](long long row_stride) {
 #pragma unroll
-    for (int i = 0; i < kOwned; ++i) {
-      long long further = (long long)(kGathers ? tokens_[i] : 32 * i) * tokens.row_stride;
-      copy_scale(to + 4 * row(i), from + further, row(i) < rows_, inside);
+      for (int i = 0; i < kScalesEach; ++i) {
+        const float *from = kGathers ? token_scales_[i % kPointers] : token_scales_[0] + 32 * i * row_stride;
+        copy_scale(to + 4 * i * kThreadsHere, from, i * kThreadsHere < rows_ - thread_, inside);
+      }
+    };
+    // Where the rows' scales are neighbours, the addresses differ by constants.
+    if (kGathers || kScalesEach == 1 || of_tokens().row_stride == 1) {
+      copy_all(1);
+    } else {
+      copy_all(of_tokens().row_stride);
     }
-    copy_scale(StageScales::weights(stage, block) + 4 * lane(),
-               weight_scale_ + (long long)index * weights.k_stride,
-               warp_ + 1 == kProducers && lane() < StageScales::kWeights, inside);
+    copy_scale(to + 4 * StageScales::kTokens, weight_scale_, thread_ < StageScales::kWeights, inside);
+#pragma unroll
+    for (const float *&scale : token_scales_) scale += of_tokens().k_stride;
+    weight_scale_ += of_weights().k_stride;
   }
 
   const Params &params_;
-  const u32 warp_;
-  const int first_, rows_;
-  int tokens_[kOwned];
-  const float *weight_scale_;
+  const int thread_;
+  int k_, rows_;
+  u32 row_starts_[kCopies];  // in vectors of 16 bytes
+  const float *token_scales_[kPointers], *weight_scale_;
 };

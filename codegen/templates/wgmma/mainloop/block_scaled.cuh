@@ -1,9 +1,10 @@
 // ---- Main loop: fp8 with a scale for each 128 of k ---------------------------------------------
 // The tensor cores sum 128 products at a time. The ordinary cores scale each such sum and add it to
-// the total, while another consumer has the tensor cores.
+// the total, while another consumer has the tensor cores. Making the consumers alternate by barriers
+// gained at most 2%. With the tokens on the n side, each sum takes half a multiplication more,
+// which costs large tiles a quarter of their speed.
 
-// These loads stay where they are written. Hoisted among the wgmmas, their latency would let the
-// other consumer's in between, and both would then scale their sums while the tensor cores idle.
+// Volatile, so that the compiler keeps them after the wgmmas, whose time hides their latency.
 DEVICE float load_scale(u32 address) {
   float scale;
   asm volatile("ld.volatile.shared.f32 %0, [%1];" : "=f"(scale) : "r"(address) : "memory");
@@ -32,7 +33,7 @@ class BlockFactors {
       u32 run = weights + 4 * StageScales::kPerRun * (position.first_row / 64 + block);
       of_row_[0] = load_scale(run), of_row_[1] = kGated ? load_scale(run + 4) : of_row_[0];
     } else {
-      u32 row = tokens + 4 * position.row(0, 0) + 4 * 64 * block;
+      u32 row = tokens + 4 * position.row(0, 0) + 4 * kBlockStride * block;
       of_row_[0] = load_scale(row), of_row_[1] = load_scale(row + 4 * 8);
     }
 #pragma unroll
@@ -46,8 +47,9 @@ class BlockFactors {
       float2 columns = of_column_[run];
       if (run + kEarlyRuns < kRuns) of_column_[run + kEarlyRuns] = load_columns(run + kEarlyRuns);
 #pragma unroll
-      for (int i = run * kRun / 2; i < (run + 1) * kRun / 2; ++i) {
-        sums[i] = fmaf(partial[i], of_row_[i / 2 % 2] * (i % 2 ? columns.y : columns.x), sums[i]);
+      for (int i = 0; i < kRun / 2; ++i) {
+        float &sum = sums[run * kRun / 2 + i], column = i % 2 ? columns.y : columns.x;
+        sum = fmaf(partial[run * kRun / 2 + i], of_row_[i / 2 % 2] * column, sum);
       }
     }
   }
@@ -64,10 +66,16 @@ class BlockFactors {
   float2 of_column_[kRuns];
 };
 
-template <int Width>
+// For the consumer's first `Blocks` blocks. Those beyond an expert's last row are left out.
+template <int Width, int Blocks = kBlocks>
 DEVICE void multiply_width(Accumulators &sums, const WarpPosition &position, const Tile &tile,
                            PipelineState &pipeline) {
-  constexpr int kParts = kTileK / 128 * kBlocks;
+  if constexpr (kSkipsBlocks && Blocks > 1) {
+    if (tile.m + position.first_row + kBlockStride * (Blocks - 1) >= tile.m_end) {
+      return multiply_width<Width, Blocks - 1>(sums, position, tile, pipeline);
+    }
+  }
+  constexpr int kParts = kTileK / 128 * Blocks;
   clear(sums);
   BlockSums partial = {};  // undefined, it would make ptxas serialise the products of some widths
   fence_registers<Width>(partial);
@@ -76,7 +84,7 @@ DEVICE void multiply_width(Accumulators &sums, const WarpPosition &position, con
     pipeline.wait_full();
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      int k_block = part / kBlocks, block = part % kBlocks;
+      int k_block = part / Blocks, block = part % Blocks;
       mma_fence();
 #pragma unroll
       for (int k = 0; k < 128; k += kMmaK) {

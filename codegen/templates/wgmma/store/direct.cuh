@@ -16,7 +16,7 @@ struct Store {
       int left = tile.n_end - first_n - 8 * fragment;
 #pragma unroll
       for (int i = 0; i < 2 * kBlocks; ++i) {
-        int down = i / 2 * 64 + i % 2 * 8;
+        int down = i / 2 * kBlockStride + i % 2 * 8;
         const Sum *two = &sums[i / 2][4 * fragment + i % 2 * 2];
         OutputPair pair = OutputPair::of(two[0], two[1]);
         Output *to = corner + down * step_m + 8 * fragment * step_n;

@@ -25,7 +25,7 @@ class Store {
         fill(buffer, position, &sums[block][4 * first], fragments, narrow_tail);
         fence_async_proxy();
         warpgroup_sync(position.warpgroup);
-        int m = tile.m + position.first_row + 64 * block, n = tile.n + 8 * first;
+        int m = tile.m + position.first_row + kBlockStride * block, n = tile.n + 8 * first;
         if (position.warp == 0 && elected()) {
           if (m < tile.m_end) {
             send(narrow_tail ? params.store_tail : params.store, buffer, kExchange ? n : m,
