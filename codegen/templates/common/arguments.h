@@ -9,7 +9,8 @@ struct Scales {
   int row_stride, k_stride;  // between rows or blocks of them, and between blocks along k
 
   HOST_DEVICE const float *of(int expert, int row, int k_block = 0) const {
-    return data + expert * expert_stride + (long long)row * row_stride + (long long)k_block * k_stride;
+    return data + expert * expert_stride + (long long)row * row_stride +
+           (long long)k_block * k_stride;
   }
 };
 

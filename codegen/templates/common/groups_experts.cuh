@@ -26,7 +26,8 @@ class ExpertGroups {
     begin_ = end_ = 0, plane_ = expert;
     if (MayBeUnsorted && params.slot_experts.data) {
       if (expert < params.batch) plane_ = params.slot_experts.of(expert);
-      begin_ = expert, end_ = expert + (expert < params.batch && plane_ < params.slot_experts.experts);
+      begin_ = expert,
+      end_ = expert + (expert < params.batch && plane_ < params.slot_experts.experts);
     } else if (expert < params.batch) {
       begin_ = expert ? min(max(params.offsets[expert - 1], 0), rows) : 0;
       end_ = max(min(params.offsets[expert], rows), int(begin_));

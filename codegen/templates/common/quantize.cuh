@@ -34,7 +34,8 @@ DEVICE const Vector<T> *source_row(const QuantizeParameters &job, int row) {
 template <int Lanes>
 DEVICE float shared_scale(float largest) {
 #pragma unroll
-  for (int step = 1; step < Lanes; step *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
+  for (int step = 1; step < Lanes; step *= 2)
+    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
   return fmaxf(largest, 1e-10f) / 448;
 }
 
@@ -49,14 +50,16 @@ DEVICE void quantize_blocks(const QuantizeParameters &job) {
   for (int i = 0; i < kQuantizeVectors; ++i) {
     u32 block = (blockIdx.x * kQuantizeVectors + i) * kAtOnce + threadIdx.x / 16;
     rows[i] = block / across, columns[i] = block % across * 128 + threadIdx.x % 16 * 8;
-    if (rows[i] < job.rows && columns[i] < job.width) values[i] = source_row<T>(job, rows[i])[columns[i] / 8];
+    if (rows[i] < job.rows && columns[i] < job.width)
+      values[i] = source_row<T>(job, rows[i])[columns[i] / 8];
   }
 #pragma unroll
   for (int i = 0; i < kQuantizeVectors; ++i) {
     float scale = shared_scale<16>(values[i].largest());
     if (rows[i] >= job.rows || columns[i] >= job.width) continue;
     *reinterpret_cast<uint2 *>(job.to + rows[i] * job.ld + columns[i]) = values[i].quantized(scale);
-    if (columns[i] % 128 == 0) *const_cast<float *>(job.scales.of(0, rows[i], columns[i] / 128)) = scale;
+    if (columns[i] % 128 == 0)
+      *const_cast<float *>(job.scales.of(0, rows[i], columns[i] / 128)) = scale;
   }
 }
 

@@ -3,6 +3,9 @@
 //
 // m and n are the sides of the MMA instruction. They are D's rows and columns, or its columns and
 // rows under T::kExchange. `T` is the kernel's traits, which name the constants used here.
+//
+// Tiles are not assigned to GPCs by hand, which gained about 1% at most. Without a cluster the GPU
+// already puts neighbouring blocks in one GPC, and scattering them loses up to 25%.
 
 // A block's place among those that share a tile's operands, or split its k.
 template <class T>
@@ -23,7 +26,8 @@ struct WorkTile {
   int first_step, steps;
   bool sole_reader;  // no other cluster needs its weights
 
-  // Against an upper triangle k runs backwards, so that all tiles begin at the same k.
+  // Against an upper triangle k runs backwards, so that all tiles begin at the same k. Blocks
+  // that start at different k no longer share lines in the L2, and lose up to 19%.
   DEVICE int k(int step) const {
     constexpr bool kBackwards = T::kTriangular && !T::kKeepsLowK;
     return T::kTileK * (kBackwards ? first_step + steps - 1 - step : first_step + step);

@@ -1,7 +1,7 @@
-// A TRMM's tiles multiply the zeros beside the triangle's diagonal too, and 0 times an infinity or a
-// NaN is NaN. A small kernel after it finds the outputs that this spoiled, and computes them again.
-// To it, D[row, column] sums triangle[row, k] * dense[k, column]; for a triangle on the right, rows
-// and columns are D's columns and rows.
+// A TRMM's tiles multiply the zeros beside the triangle's diagonal too, and 0 times an infinity or
+// a NaN is NaN. A small kernel after it finds the outputs that this spoiled, and computes them
+// again. To it, D[row, column] sums triangle[row, k] * dense[k, column]; for a triangle on the
+// right, rows and columns are D's columns and rows.
 struct TriangleRepair {
   struct Matrix {
     float *data;
@@ -18,7 +18,8 @@ struct TriangleRepair {
 
   // From a tiletune_product, and whether the triangle, the dense factor and D are row-major.
   template <class Product>
-  static __host__ __device__ TriangleRepair of(const Product &p, bool right, const bool (&row_major)[3]) {
+  static __host__ __device__ TriangleRepair of(const Product &p, bool right,
+                                               const bool (&row_major)[3]) {
     auto view = [&](const void *data, long long ld, bool by_rows) -> Matrix {
       return {(float *)data, by_rows != right ? ld : 1, by_rows != right ? 1 : ld};
     };

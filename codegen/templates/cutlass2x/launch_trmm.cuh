@@ -3,8 +3,9 @@ static __global__ void repair(TriangleRepair job) {
   repair_triangle<Parts>(job);
 }
 
-template <class Kernel, void (*Entry)(typename Kernel::Params), bool Transposed, bool RowMajorOutput,
-          bool RowMajorTriangle, bool RowMajorDense, bool Right, bool Lower, bool Unit, bool Conjugate>
+template <class Kernel, void (*Entry)(typename Kernel::Params), bool Transposed,
+          bool RowMajorOutput, bool RowMajorTriangle, bool RowMajorDense, bool Right, bool Lower,
+          bool Unit, bool Conjugate>
 struct Launcher : LauncherBase<Kernel, Entry> {
   using Base = LauncherBase<Kernel, Entry>;
   using Tile = typename Kernel::ThreadblockShape;
@@ -17,7 +18,8 @@ struct Launcher : LauncherBase<Kernel, Entry> {
     if (int error = multiply(call, stream)) return error;
     if constexpr (std::is_same_v<Input, Output> &&
                   std::is_same_v<typename cutlass::RealType<Output>::Type, float>) {
-      auto job = TriangleRepair::of(call.product, Right, {RowMajorTriangle, RowMajorDense, RowMajorOutput});
+      auto job = TriangleRepair::of(call.product, Right,
+                                    {RowMajorTriangle, RowMajorDense, RowMajorOutput});
       job.band = Right != Transposed ? Tile::kN : Tile::kM, job.alpha = call.alpha;
       job.low_k = Lower != Right, job.unit = Unit, job.conjugate = Conjugate;
       repair<sizeof(Output) / 4><<<job.blocks(), job.kThreads, 0, stream>>>(job);

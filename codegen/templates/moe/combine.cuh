@@ -20,7 +20,8 @@ DEVICE void combine(const CombineParameters &job) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       long long at = __shfl_sync(~0u, row, i);
-      if (inside && at >= 0) values[i] = static_cast<const Vector<T> *>(job.products)[at * (job.hidden / 8) + vector];
+      if (inside && at >= 0)
+        values[i] = static_cast<const Vector<T> *>(job.products)[at * (job.hidden / 8) + vector];
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -31,5 +32,6 @@ DEVICE void combine(const CombineParameters &job) {
   }
   if (!inside) return;
   auto pair = [&](int i) { return Pair<T>::of(sums[2 * i], sums[2 * i + 1]).whole; };
-  reinterpret_cast<uint4 *>(static_cast<T *>(job.d) + token * job.ldd)[vector] = {pair(0), pair(1), pair(2), pair(3)};
+  reinterpret_cast<uint4 *>(static_cast<T *>(job.d) + token * job.ldd)[vector] = {pair(0), pair(1),
+                                                                                  pair(2), pair(3)};
 }

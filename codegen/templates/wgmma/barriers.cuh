@@ -9,7 +9,7 @@ DEVICE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Returns once the phase with this parity is complete.
+// Returns once the phase with this parity is complete. A suspend-time hint gained 1% at most.
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
   asm volatile(
       "{ .reg .pred done;\n"

@@ -2,7 +2,7 @@
 // Experts' tiles differ in width. In round-robin order they let blocks drift apart, until those
 // that need the same operand no longer meet in the L2. So a cluster can instead take the next tile
 // that nobody has: its first producer fetches a number from a counter in the workspace, and
-// broadcasts it to all its blocks.
+// broadcasts it to all its blocks. In a dense kernel this gained about 1% at most.
 
 class DynamicScheduler {
  public:

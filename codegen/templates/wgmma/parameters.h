@@ -30,6 +30,7 @@ struct TileCounter {
   unsigned next_tile, left;
 };
 
+// n and k are run-time values: compiling them in gained about 1% at most.
 template <int Widths>
 struct Parameters {
   int extent_m, extent_n, k;
@@ -48,7 +49,8 @@ struct Parameters {
   TensorMap mma_a, mma_a_edge, mma_b_edge, store, store_tail, mma_b[Widths];
 };
 
-// Of an f32 kernel's NAME_prepare, which writes mma_b as [2 * batch][extent][ld]: rounded values, then remainders.
+// Of an f32 kernel's NAME_prepare, which writes mma_b as [2 * batch][extent][ld]: rounded values,
+// then remainders.
 struct SplitParameters {
   const float *source;
   float *parts;

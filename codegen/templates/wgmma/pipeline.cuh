@@ -44,7 +44,8 @@ struct PipelineState {
 
   DEVICE void wait_empty() const { barrier_wait(empty(), parity ^ 1), acquire_from_cluster(); }
 
-  // Called by each consumer warp once it has finished reading the stage.
+  // Called by each consumer warp once it has finished reading the stage. One arrival for a whole
+  // warpgroup gained about 1% at most.
   DEVICE void release() const {
     if (kMulticast > 1) {
       if (lane() < kMulticast) barrier_arrive_in_block(empty(), lane());

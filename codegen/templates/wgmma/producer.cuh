@@ -1,6 +1,9 @@
 // ---- Producer ----------------------------------------------------------------------------------
 // It runs ahead of the consumers, from one tile into the next. Its first warp drives TMA and the
 // dynamic scheduler; three more help only where tokens are gathered.
+//
+// It issues no L2 prefetches. One at the kernel's start gained about 1% at most, and so did
+// fetching experts' weights 4 to 12 steps ahead, which at 8 steps read up to 49% more from memory.
 
 constexpr int kFetchAhead = 3;  // steps before a tile's last load, which hide the counter's latency
 
@@ -27,7 +30,8 @@ DEVICE void produce(const Params &params, u32 warp) {
       mma_a.load(stage.mma_a(), stage.full(), tile.k(step));
     };
 
-    // The weights do not depend on the kernel before this one, so they can fill the stages meanwhile.
+    // The weights do not depend on the kernel before this one, so they can fill the stages
+    // meanwhile.
     int opened = early ? min(tile.steps, kStages) : 0;
     if (early) {
       if (leads && elected()) {
@@ -50,7 +54,8 @@ DEVICE void produce(const Params &params, u32 warp) {
         if (step >= opened) open_stage(pipeline, step);
 #pragma unroll
         for (int part = 0; part < (kGathers ? 0 : kPartsB); ++part) {
-          mma_b.load(pipeline.mma_b() + part * MmaBTile::kBytes, pipeline.full(), tile.k(step), part);
+          mma_b.load(pipeline.mma_b() + part * MmaBTile::kBytes, pipeline.full(), tile.k(step),
+                     part);
         }
       }
 {% if config.copies_async %}

@@ -64,13 +64,14 @@ class Wgmma(Family[WgmmaConfig]):
             "consumers": (1, 2, 3),
             "tile_m": (64, 128, 192, 256),
             "tile_n": tuple(range(8, 257, 8)),
-            "tile_k": (line, 2 * line),
+            "tile_k": (line, 2 * line),  # a deeper one gained about 1% at most
             "cluster_m": (1, 2, 4),
             "cluster_n": (1, 2, 4),
             "width_step": (0, 16, 32) if grouped else (0,),
             "staged_store": (False, True),
             "split_k": (1, 2, 3, 4) if gemm else (1,),
             # Experts' kernels gain nothing from fewer, and a slow twin would hide a fast kernel.
+            # At about 256 rows an expert, a fifth stage is worth about 4%.
             "stages": (0,) if grouped else (0, 4),
             "raster": (8, 2, 4, 16, 32),
             "l2_hint": (0, 1, L2Hint.READ_ONCE.value) if grouped else (0, 1),

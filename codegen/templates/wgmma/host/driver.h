@@ -20,8 +20,10 @@ int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 // The shape of a launch. A `dependent` kernel may start while the one before it still runs.
 class Grid {
  public:
-  Grid(int64_t blocks, int threads, CUstream stream, bool dependent, int cluster = 1, int smem_bytes = 0)
-      : config{unsigned(blocks), 1, 1, unsigned(threads), 1, 1, unsigned(smem_bytes), stream, attributes_, 0} {
+  Grid(int64_t blocks, int threads, CUstream stream, bool dependent, int cluster = 1,
+       int smem_bytes = 0)
+      : config{unsigned(blocks), 1,           1, unsigned(threads), 1, 1, unsigned(smem_bytes),
+               stream,           attributes_, 0} {
     if (cluster > 1) {
       CUlaunchAttribute &attribute = attributes_[config.numAttrs++];
       attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
@@ -64,6 +66,8 @@ struct Carver {
 int launch_quantize(CUfunction function, QuantizeParameters job, bool in_blocks, CUstream stream,
                     bool dependent) {
   int64_t blocks = job.rows;
-  if (in_blocks) blocks = ceil_div(job.rows * ceil_div(job.width, 128), kQuantizeThreads / 16 * kQuantizeVectors);
+  if (in_blocks)
+    blocks =
+        ceil_div(job.rows * ceil_div(job.width, 128), kQuantizeThreads / 16 * kQuantizeVectors);
   return Grid(blocks, kQuantizeThreads, stream, dependent).launch(function, job);
 }

@@ -83,10 +83,12 @@ class ProductKernel {
     if (t.gated) {
       CHECK(encode_gated(params.mma_a, t, mma_a, p.k));
     } else {
-      CHECK(encode_shares(&params.mma_a, params.mma_a_edge, t, mma_a, p.k, t.tile_m, 1, t.cluster_n));
+      CHECK(
+          encode_shares(&params.mma_a, params.mma_a_edge, t, mma_a, p.k, t.tile_m, 1, t.cluster_n));
     }
     if (!t.gathers) {
-      CHECK(encode_shares(params.mma_b, params.mma_b_edge, t, mma_b, p.k, t.tile_n, t.widths, t.cluster_m));
+      CHECK(encode_shares(params.mma_b, params.mma_b_edge, t, mma_b, p.k, t.tile_n, t.widths,
+                          t.cluster_m));
     }
     if (t.staged_store) CHECK(encode_output(params.store, t, call, 64));
     if (t.staged_store && !t.exchange && t.tile_n % 64) {
@@ -103,7 +105,8 @@ class ProductKernel {
       clusters = resident_clusters_;
       params.counter = job.counter;
     }
-    Grid grid(clusters * cluster_size(), t.threads, stream, job.dependent, cluster_size(), t.smem_bytes);
+    Grid grid(clusters * cluster_size(), t.threads, stream, job.dependent, cluster_size(),
+              t.smem_bytes);
     return grid.launch(function_, params);
   }
 

@@ -18,6 +18,7 @@ int encode(TensorMap &map, int size, const void *data, const cuuint64_t (&extent
               : size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
               : size == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
                           : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  // An L2 promotion of 0 or 256 bytes gained about 1% at most.
   DRIVER(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap *>(&map), type, Rank,
          const_cast<void *>(data), extents, strides, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
          swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,

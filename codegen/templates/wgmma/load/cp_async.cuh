@@ -1,8 +1,8 @@
 // ---- Loads by cp.async: gathered tokens, and block scales --------------------------------------
 // TMA can neither follow an index nor take any strides, so the producer's threads copy these.
 
-// Each does nothing unless it is `wanted`, and gives zeros unless it is `inside` its tensor along k.
-// A branch around a copy would cost three more instructions than this predicate.
+// Each does nothing unless it is `wanted`, and gives zeros unless it is `inside` its tensor along
+// k. A branch around a copy would cost three more instructions than this predicate.
 DEVICE void copy_vector(u32 to, const void *from, bool wanted, bool inside) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
                ::"r"(to), "l"(from), "r"(inside ? 16 : 0), "r"(u32(wanted)) : "memory");
@@ -18,9 +18,9 @@ DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-// A stage's scales, for each 128 of k: those of the tokens, then those of the weights. A tile starts
-// at a multiple of its size, so its weights share a scale in runs of kScaleRun rows. Gated weights
-// alternate between gate and up, and have two scales for each run.
+// A stage's scales, for each 128 of k: those of the tokens, then those of the weights. A tile
+// starts at a multiple of its size, so its weights share a scale in runs of kScaleRun rows. Gated
+// weights alternate between gate and up, and have two scales for each run.
 struct StageScales {
   static constexpr int kTokens = kExchange ? kTileN : kTileM;
   static constexpr int kPerRun = kGated ? 2 : 1;
@@ -60,7 +60,8 @@ class AsyncLoader {
       int extent = kExchange ? params.extent_m : params.extent_n;
       int at = (kExchange ? tile.m : tile.n) + lane() / StageScales::kPerRun * kScaleRun;
       at = weight_row<Traits>(at + lane() % StageScales::kPerRun * 8, extent);
-      weight_scale_ = of_weights().of(kGrouped ? tile.plane : 0, min(at, extent - 1) / 128, k_ / 128);
+      weight_scale_ =
+          of_weights().of(kGrouped ? tile.plane : 0, min(at, extent - 1) / 128, k_ / 128);
     }
   }
 
@@ -80,7 +81,9 @@ class AsyncLoader {
   static constexpr int kPointers = kGathers ? kScalesEach : 1;
 
   DEVICE const Scales &of_tokens() const { return kExchange ? params_.scales_n : params_.scales_m; }
-  DEVICE const Scales &of_weights() const { return kExchange ? params_.scales_m : params_.scales_n; }
+  DEVICE const Scales &of_weights() const {
+    return kExchange ? params_.scales_m : params_.scales_n;
+  }
 
   // Eight threads copy one line of a row, so the producer copies 16 rows at once.
   DEVICE void load_tokens(u32 tile) const {
@@ -105,7 +108,8 @@ class AsyncLoader {
     auto copy_all = [&](long long row_stride) {
 #pragma unroll
       for (int i = 0; i < kScalesEach; ++i) {
-        const float *from = kGathers ? token_scales_[i % kPointers] : token_scales_[0] + 32 * i * row_stride;
+        const float *from =
+            kGathers ? token_scales_[i % kPointers] : token_scales_[0] + 32 * i * row_stride;
         copy_scale(to + 4 * i * kThreadsHere, from, i * kThreadsHere < rows_ - thread_, inside);
       }
     };
@@ -115,7 +119,8 @@ class AsyncLoader {
     } else {
       copy_all(of_tokens().row_stride);
     }
-    copy_scale(to + 4 * StageScales::kTokens, weight_scale_, thread_ < StageScales::kWeights, inside);
+    copy_scale(to + 4 * StageScales::kTokens, weight_scale_, thread_ < StageScales::kWeights,
+               inside);
 #pragma unroll
     for (const float *&scale : token_scales_) scale += of_tokens().k_stride;
     weight_scale_ += of_weights().k_stride;

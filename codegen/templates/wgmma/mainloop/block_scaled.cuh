@@ -1,8 +1,8 @@
 // ---- Main loop: fp8 with a scale for each 128 of k ---------------------------------------------
 // The tensor cores sum 128 products at a time. The ordinary cores scale each such sum and add it to
-// the total, while another consumer has the tensor cores. Making the consumers alternate by barriers
-// gained at most 2%. With the tokens on the n side, each sum takes half a multiplication more,
-// which costs large tiles a quarter of their speed.
+// the total, while another consumer has the tensor cores. Making the consumers alternate by
+// barriers gained at most 2%. With the tokens on the n side, each sum takes half a multiplication
+// more, which costs large tiles a quarter of their speed.
 
 // Volatile, so that the compiler keeps them after the wgmmas, whose time hides their latency.
 DEVICE float load_scale(u32 address) {
@@ -27,7 +27,8 @@ class BlockFactors {
   static constexpr int kEarlyRuns = !kExchange || Width <= kEarlyTokens ? kRuns : kEarlyTokens / 8;
 
   DEVICE BlockFactors(const WarpPosition &position, u32 stage, int k_block, int block) {
-    u32 tokens = StageScales::tokens(stage, k_block), weights = StageScales::weights(stage, k_block);
+    u32 tokens = StageScales::tokens(stage, k_block),
+        weights = StageScales::weights(stage, k_block);
     along_n_ = kExchange ? tokens + lane() % 4 * 8 : weights;
     if (kExchange) {
       u32 run = weights + 4 * StageScales::kPerRun * (position.first_row / 64 + block);

@@ -6,6 +6,6 @@ DEVICE void multiply_slice(BlockSums &sums, const WarpPosition &position,
   u64 a =
       MmaATile::descriptor(pipeline.mma_a() + position.first_row / 64 * MmaATile::offset(64, 0));
   u64 b = MmaBTile::descriptor(pipeline.mma_b());
-  mma<Width>(sums, a + MmaATile::offset(kBlockStride * block, k) / 16, b + MmaBTile::offset(0, k) / 16,
-             adds);
+  mma<Width>(sums, a + MmaATile::offset(kBlockStride * block, k) / 16,
+             b + MmaBTile::offset(0, k) / 16, adds);
 }

@@ -24,7 +24,8 @@ DEVICE void mask_stage(const WarpPosition &position, u32 stage, int tile_row, in
   warpgroup_sync(position.warpgroup);
 }
 
-// One step's products are in flight while the next step's are issued.
+// One step's products are in flight while the next step's are issued. Unrolling or reordering
+// gained about 1% at most; so did releasing a stage sooner, which costs a lone consumer up to 22%.
 template <int Width>
 DEVICE void multiply_overlapped(Accumulators &sums, const WarpPosition &position, const Tile &tile,
                                 PipelineState &pipeline) {

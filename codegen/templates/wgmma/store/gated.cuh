@@ -1,5 +1,6 @@
 // ---- Store: the gated activation ---------------------------------------------------------------
-// A thread's two rows of a fragment are one output's gate and up, so D is half as wide as the weights.
+// A thread's two rows of a fragment are one output's gate and up, so D is half as wide as the
+// weights.
 
 DEVICE float times_sigmoid(float x, float z) { return __fdividef(x, 1 + __expf(-z)); }
 
@@ -22,7 +23,8 @@ struct Store {
   DEVICE void write(const Params &params, const WarpPosition &position, const Tile &tile,
                     const Epilogue &epilogue, Accumulators &sums) {
     int first_m = tile.m + position.first_row + 16 * position.warp, token = tile.n + lane() / 4;
-    Output *corner = static_cast<Output *>(params.d) + token * params.ldd + first_m / 2 + lane() % 4 * 2;
+    Output *corner =
+        static_cast<Output *>(params.d) + token * params.ldd + first_m / 2 + lane() % 4 * 2;
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
       if (tile.n + 8 * fragment >= tile.n_end) break;

@@ -1,6 +1,7 @@
 // ---- Store: through shared memory and TMA ------------------------------------------------------
 // A consumer fills one 64x64 buffer while TMA drains the other, and is back in its main loop
-// before the last one has left.
+// before the last one has left. Sending the last tile through the idle stages, or marking the
+// output evict-first, gained about 1% at most.
 
 class Store {
  public:
