@@ -19,6 +19,7 @@ from tiletune.space.problem import Problem
 from tiletune.space.workload import alignments
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, nn
 
     from tiletune.integrations.transformers.result import SwapResult
@@ -83,37 +84,96 @@ class Table:
         self,
         a: Tensor,
         b: Tensor,
-        scale_a: Tensor,
+        scale_a: Tensor | None,
         scale_b: Tensor,
         bias: Tensor | None = None,
         *,
+        out_dtype: torch.dtype | None = None,
         use_fast_accum: bool = False,
     ) -> Tensor:
-        """Computes `torch._scaled_mm` in bf16. The scales are single, or [m,1] and [1,n]."""
+        """Computes `torch._scaled_mm` of a [m,k] and b [k,n].
+
+        Args:
+            scale_a: A single one, [m,1], or [m,k/128] for blocks. With block scales, None has
+                a bf16 or f16 `a` quantized first.
+            scale_b: A single one, [1,n], or [k/128,n/128]. Counts of blocks are rounded up, and
+                block scales may have any strides.
+            out_dtype: bf16 or f16. The default is bf16, unless `a` is f16.
+        """
         import tiletune.serving.pytorch.operators as operators
 
-        return operators.call(
-            self._bundle(), "scaled_mm", (a, b, scale_a, scale_b, bias), (use_fast_accum,)
-        )
+        if scale_a is None:
+            operators.check_unquantized(a, b, scale_b)
+        tensors = (a, b, scale_a, scale_b, bias)
+        return operators.call(self._bundle(), "scaled_mm", tensors, (use_fast_accum, out_dtype))
 
     def scaled_grouped_mm(
         self,
         x: Tensor,
         weights: Tensor,
-        scale_x: Tensor,
+        scale_x: Tensor | None,
         scale_weights: Tensor,
         offsets: Tensor,
         *,
+        out_dtype: torch.dtype | None = None,
         use_fast_accum: bool = False,
     ) -> Tensor:
-        """Computes `torch._scaled_grouped_mm`.
+        """Computes `torch._scaled_grouped_mm` of x [m,k] and weights [groups,k,n].
 
-        The scales are [m] and [groups,n], or a single one and [groups].
+        Args:
+            scale_x: A single one, [m], or [m,k/128] for blocks; or None, as in `scaled_mm`.
+            scale_weights: [groups], [groups,n], or [groups,k/128,n/128].
+            out_dtype: As in `scaled_mm`.
         """
         import tiletune.serving.pytorch.operators as operators
 
-        tensors = (x, weights, scale_x, scale_weights, offsets)
-        return operators.call(self._bundle(), "scaled_grouped_mm", tensors, (use_fast_accum,))
+        if scale_x is None:
+            operators.check_unquantized(x, weights, scale_weights)
+        tensors, options = (
+            (x, weights, scale_x, scale_weights, offsets),
+            (use_fast_accum, out_dtype),
+        )
+        return operators.call(self._bundle(), "scaled_grouped_mm", tensors, options)
+
+    def moe(
+        self,
+        x: Tensor,
+        w13: Tensor,
+        w2: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        *,
+        w13_scale: Tensor | None = None,
+        w2_scale: Tensor | None = None,
+        w13_bias: Tensor | None = None,
+        w2_bias: Tensor | None = None,
+        activation: str = "silu",
+        use_fast_accum: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Computes a whole mixture-of-experts layer: each token's weighted sum over its experts.
+
+        Args:
+            x: [tokens,hidden]. With fp8 weights it is bf16 or f16, and the layer quantizes it.
+            w13: [experts,2*width,hidden]: the gate's rows, then the up projection's. With
+                `swiglu_oai` they alternate.
+            w2: [experts,hidden,width].
+            topk_ids: [tokens,top_k], int32 or int64. An id that is no expert's adds nothing.
+            topk_weights: [tokens,top_k], of any float type; f32 needs no conversion.
+            w13_scale, w2_scale: For fp8 weights [experts,n,k], they are [experts], [experts,n] or
+                [experts,n/128,k/128], rounded up.
+            w13_bias, w2_bias: [experts,n]; both or neither.
+            activation: `silu`, `gelu`, `gelu_tanh` or gpt-oss's `swiglu_oai`.
+            out: Receives the result, and is returned. It may be `x`.
+
+        Raises:
+            TiletuneError: The tensors do not make such a layer.
+        """
+        import tiletune.serving.pytorch.operators as operators
+
+        tensors = (x, w13, w2, topk_ids, topk_weights, w13_scale, w2_scale, w13_bias, w2_bias)
+        layer = operators.MoeCall(*tensors, activation, use_fast_accum)
+        return operators.call_moe(self._bundle(), layer, out)
 
     def trmm(
         self,

@@ -1,14 +1,18 @@
-"""Replacements for the expert layers of mixture-of-experts models, as grouped GEMMs."""
+"""Replacements for the expert layers of mixture-of-experts models, as grouped GEMMs or whole."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tiletune.integrations.transformers.replacement import Random, Replacement
-from tiletune.serving.pytorch import infer_problem
+from tiletune.serving.dispatcher import Dispatcher
+from tiletune.serving.pytorch import infer_problem, moe_fallback, operators
+from tiletune.serving.pytorch.moe_call import MoeCall
+from tiletune.serving.pytorch.moe_fallback import activate, sort_by_expert
 from tiletune.space.problem import Problem
+from tiletune.space.tensors import ACTIVATIONS
 
 
 class _Experts(Replacement):
@@ -64,7 +68,7 @@ class RoutedExperts(_Experts):
         """Sorts the tokens by expert, multiplies twice, and adds up each token's results."""
         (x, top_k_index, top_k_weights), module = arguments, self.module
         (tokens, top_k), experts = top_k_index.shape, module.down_proj.shape[0]
-        chosen, order, offsets, places = _sort_by_expert(top_k_index, experts)
+        chosen, order, offsets, places = sort_by_expert(top_k_index, experts)
 
         def project(rows: Tensor, weights: Tensor, name: str) -> Tensor:
             rows = self.multiply("grouped_mm", (rows, weights, offsets))
@@ -80,6 +84,41 @@ class RoutedExperts(_Experts):
         # Under expert parallelism, an index past the last expert marks a row that nothing wrote.
         weighted.masked_fill_(top_k_index[..., None] >= experts, 0)
         return weighted.sum(1).to(x.dtype)
+
+
+class ExpertLayer(RoutedExperts):
+    """The same experts as one call of `Table.moe`.
+
+    Attributes:
+        activation: The one that the module's gate computes, or None if the kernels lack it.
+    """
+
+    def __init__(self, dispatcher: Dispatcher | None, module: nn.Module) -> None:
+        super().__init__(dispatcher, module)
+        self.activation = _find_activation(module) if module.has_gate else None
+
+    def problems(self) -> list[list[Problem]]:
+        """Their top_k is arbitrary too, since only a call tells it."""
+        if self.activation is None:
+            return [[]]
+        x = torch.empty(2, self.weights()[0].shape[1], dtype=self.dtype, device="meta")
+        ids = torch.empty(2, 1, dtype=torch.int32, device="meta")
+        return [list(self._layer(x, ids, ids.float()).problems())]
+
+    def compute(self, *arguments: Any) -> Any:
+        if self.dispatcher is None:
+            return moe_fallback.moe(self._layer(*arguments))
+        return operators.call_moe(self.dispatcher, self._layer(*arguments))
+
+    def _layer(self, x: Tensor, ids: Tensor, shares: Tensor) -> MoeCall:
+        module = self.module
+        w13, w2 = module.gate_up_proj, module.down_proj
+        if module.is_transposed:
+            w13, w2 = w13.transpose(1, 2), w2.transpose(1, 2)
+        biases = (
+            (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None,) * 2
+        )
+        return MoeCall(x, w13, w2, ids, shares, None, None, *biases, str(self.activation), False)
 
 
 class BatchedExperts(_Experts):
@@ -135,23 +174,26 @@ class InputScaledMoe(_Experts):
         module, x = self.module, arguments[0].reshape(-1, arguments[0].shape[-1])
         scores, logits = module.router(x)
         top_k_scores, top_k_index = scores.topk(module.top_k)
-        _, order, offsets, places = _sort_by_expert(top_k_index, scores.shape[1])
+        _, order, offsets, places = sort_by_expert(top_k_index, scores.shape[1])
         rows = x[order // module.top_k] * top_k_scores.flatten()[order, None]
         rows = self.gated_mlp(rows, offsets, module.experts.act_fn)
         routed = rows[places].unflatten(0, top_k_index.shape).sum(1)
         return module.shared_expert(x) + routed, logits
 
 
-def _sort_by_expert(top_k_index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the sorted expert numbers, the permutation, the row ends and the inverse permutation.
-
-    Nothing is read on the host, so a CUDA graph can capture it.
-    """
-    chosen, order = top_k_index.flatten().sort()
-    counting = torch.arange(experts + order.shape[0], device=order.device)
-    offsets = torch.searchsorted(chosen, counting[:experts], right=True, out_int32=True)
-    places = torch.empty_like(order).scatter_(0, order, counting[: order.shape[0]])
-    return chosen, order, offsets, places
+@torch.no_grad()
+def _find_activation(module: Any) -> str | None:
+    """Tries the module's gate on small and large numbers; a name would not show a clamp."""
+    width = module.gate_up_proj.shape[2 if module.is_transposed else 1]
+    numbers = torch.arange(3 * width, dtype=torch.float32, device=module.gate_up_proj.device)
+    both = numbers.sin().view(3, width) * numbers.new_tensor([[3], [30], [1000]])
+    try:
+        gated = module._apply_gate(both.clone())
+        return next(
+            (x for x in ACTIVATIONS if torch.allclose(gated, activate(both, x), 2e-5, 2e-5)), None
+        )
+    except Exception:  # the module's code may raise anything
+        return None
 
 
 def _names(module: Any) -> tuple[str, str]:

@@ -9,7 +9,12 @@ from torch import nn
 
 from tiletune.errors import TiletuneError
 from tiletune.integrations.transformers.equivalence import find_difference, is_own_forward
-from tiletune.integrations.transformers.experts import BatchedExperts, InputScaledMoe, RoutedExperts
+from tiletune.integrations.transformers.experts import (
+    BatchedExperts,
+    ExpertLayer,
+    InputScaledMoe,
+    RoutedExperts,
+)
 from tiletune.integrations.transformers.fused_linear import FusedGroup, FusedLinear
 from tiletune.integrations.transformers.linear import Conv1D, Linear, linear_problems
 from tiletune.integrations.transformers.replacement import Replacement
@@ -74,6 +79,7 @@ def swap(
 
     named = list(model.named_modules())
     used = {_key(problem) for _, module in named for problem in planner.served_by(module)}
+    used |= _same_layers(tuned, used)
     return SwapResult(
         [name for name, module in named if planner.takes(module)],
         {name: planner.reasons[module] for name, module in named if module in planner.reasons},
@@ -96,7 +102,10 @@ class _Planner:
         self.groups: list[tuple[nn.Module, list[nn.Module]]] = []
         self.reasons: dict[nn.Module, str] = {}
         self._fused: set[nn.Module] = set()
-        self._tuned_sizes = {(each.n, each.k, each.groups): each for each in tuned}
+        self._tuned_sizes = {
+            (each.n, each.k, each.groups): each for each in tuned if not each.top_k
+        }
+        self._top_ks = {each.top_k for each in tuned if each.top_k}
         self._has_kernel: dict[Problem, bool] = {}
         self._differences: dict[Hashable, str | None] = {}
 
@@ -115,6 +124,13 @@ class _Planner:
             if any({w.shape[-2:], w.shape[:-3:-1]} & sizes for w in unreadable):
                 self.reasons[module] = _NOT_PLAIN
             return
+        if kind is RoutedExperts and self._top_ks:
+            layer = ExpertLayer(self.dispatcher, module)
+            if self._served(*layer.problems()):
+                if not (obstacle := self._obstacle(layer)):
+                    self.replacements[module] = layer
+                    return
+                self.reasons[module] = obstacle
         missing = [problems for problems in replacement.problems() if not self._served(problems)]
         if reason := self._mismatch(missing) if missing else self._obstacle(replacement):
             self.reasons.setdefault(module, reason)
@@ -155,6 +171,8 @@ class _Planner:
         return isinstance(forward, Replacement) and forward.dispatcher is self.dispatcher
 
     def _served(self, problems: list[Problem]) -> list[Problem]:
+        if problems and problems[0].top_k:
+            problems = [replace(each, top_k=k) for each in problems for k in self._top_ks]
         for problem in problems:
             if problem not in self._has_kernel:
                 sizes = (replace(problem, m=m) for m in _ROWS)
@@ -183,7 +201,7 @@ class _Planner:
                 return "its weights are not loaded"
         # All plain Linear layers run the same code. Any other module may have settings of its own.
         plain = type(module) is nn.Linear
-        kind = (module.weight.dtype, module.bias is None) if plain else module
+        kind = (module.weight.dtype, module.bias is None) if plain else (module, type(replacement))
         if kind not in self._differences:
             self._differences[kind] = find_difference(replacement)
         return self._differences[kind]
@@ -203,6 +221,19 @@ def _fused_problems(layers: list[nn.Module]) -> list[Problem]:
     first, n = layers[0], sum(layer.weight.shape[0] for layer in layers)
     weight = torch.empty(n, first.weight.shape[1], dtype=first.weight.dtype, device="meta")
     return linear_problems(weight, any(layer.bias is not None for layer in layers))
+
+
+def _same_layers(tuned: Sequence[Problem], used: set[Hashable]) -> set[Hashable]:
+    """A layer runs whole or as two grouped products. If one form is used, the other is no waste."""
+    keys: set[Hashable] = set()
+    for layer in (each for each in tuned if each.kind == "moe"):
+        sizes = {(n, k, layer.groups) for n, k in ((2 * layer.n, layer.k), (layer.k, layer.n))}
+        products = {_key(p) for p in tuned if p.has_experts and (p.n, p.k, p.groups) in sizes}
+        if _key(layer) in used:
+            keys |= products
+        elif len(products & used) == len(sizes):
+            keys.add(_key(layer))
+    return keys
 
 
 def _key(problem: Problem) -> Hashable:

@@ -3,19 +3,21 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tiletune.formats.abi import Arguments, Product
+from tiletune.formats.abi import Arguments, Product, Strides
 from tiletune.serving.dispatcher import Dispatcher
 from tiletune.serving.library import MISALIGNED, Plan
-from tiletune.serving.pytorch.infer_problem import FP8, InferredProblem, allows_tf32
+from tiletune.serving.pytorch.infer_problem import DTYPES, InferredProblem, allows_tf32
 
 MOST_CALLS = 1 << 16  # cached decisions, one for each combination of shapes, strides and dtypes
 KERNEL_DEVICE = "cuda"
 _REPACK = "repack"
+_TORCH_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,14 +138,18 @@ def _decide(
         problem.m, problem.n, problem.k, lda=lda, ldb=ldb, ldc=problem.n, ldd=problem.n
     )
     arguments = Arguments(product, stride_b=inferred.expert_stride, alpha=problem.alpha)
-    dtype = torch.bfloat16 if tensors[0].dtype in FP8 else tensors[0].dtype
+    arguments.scale_a_strides, arguments.scale_b_strides = starmap(Strides, inferred.scale_strides)
+    vectors = tuple(each for each in enumerate(operator.vectors, 2) if tensors[each[0]] is not None)
+    for place, field in vectors:  # the workspace depends on which of them a call has
+        setattr(arguments, field, tensors[place].data_ptr())
+    dtype = _TORCH_DTYPES[problem.numerics.output.name]
     nothing = torch.empty(0, dtype=dtype, device=device)  # the quickest way to name both
     return _Call(
         plan.address,
         device.index,
         bytes(arguments),
         exchanged,
-        tuple(each for each in enumerate(operator.vectors, 2) if tensors[each[0]] is not None),
+        vectors,
         partial(nothing.new_empty_strided, inferred.shape, (1, problem.n))
         if transposed
         else partial(nothing.new_empty, *inferred.shape),

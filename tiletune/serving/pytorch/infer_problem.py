@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tiletune.space.problem import MAX_EXTENT, Problem
+from tiletune.serving.pytorch import fallback, scales
+from tiletune.space.problem import MAX_EXTENT, OUT_DTYPES, Problem
 
 DTYPES = {
     torch.float16: "f16",
@@ -33,6 +34,7 @@ class InferredProblem(NamedTuple):
         shape: The shape of the output.
         expert_stride: The elements from one expert's weights to the next one's.
         same_routine: The cuBLAS routine that PyTorch calls for this problem, if tuning timed it.
+        scale_strides: For block scales, the `tiletune_strides` of A's and of B's.
     """
 
     problem: Problem
@@ -40,6 +42,7 @@ class InferredProblem(NamedTuple):
     shape: tuple[int, ...]
     expert_stride: int = 0
     same_routine: str | None = None
+    scale_strides: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
 
 
 def allows_tf32() -> bool:
@@ -67,29 +70,41 @@ def grouped_mm(x: Tensor, weights: Tensor, offsets: Tensor) -> Iterator[Inferred
 
 
 def scaled_mm(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, fast: bool
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    fast: bool,
+    out_dtype: torch.dtype | None = None,
 ) -> Iterator[InferredProblem]:
-    if a.dim() != 2 or b.dim() != 2 or not _is_vector(bias, b.shape[1:], torch.bfloat16):
+    output = fallback.scaled_output(a, out_dtype)
+    if a.dim() != 2 or b.dim() != 2 or not _is_vector(bias, b.shape[1:], output):
         return
-    fitting = {
-        "tensor": scale_a.numel() == scale_b.numel() == 1,
-        "row": (scale_a.shape, scale_b.shape) == ((a.shape[0], 1), (1, b.shape[1])),
-    }
-    for options in _scalings(fitting, scale_a, scale_b, fast):
+    stored = _quantized_like(a) if scale_a is None else a
+    for options, strides in _scalings(a, b, scale_a, scale_b, fast, output):
         same = options["scales"] == "tensor" and options["fast_accum"] == fast
-        for inferred in _products("gemm", a, b, FP8, bias=bias is not None, **options):
-            yield inferred._replace(same_routine="cublasLtMatmul" if same else None)
+        if options["scales"] == "block" and scale_a is not None and bias is None:
+            same = len(a) % 4 == 0 and fallback.takes_block_scales(a, b, output)
+        routine = "cublasLtMatmul" if same else None
+        for inferred in _products("gemm", stored, b, FP8, bias=bias is not None, **options):
+            yield inferred._replace(same_routine=routine, scale_strides=strides)
 
 
 def scaled_grouped_mm(
-    x: Tensor, weights: Tensor, scale_x: Tensor, scale_w: Tensor, offsets: Tensor, fast: bool
+    x: Tensor,
+    weights: Tensor,
+    scale_x: Tensor | None,
+    scale_w: Tensor,
+    offsets: Tensor,
+    fast: bool,
+    out_dtype: torch.dtype | None = None,
 ) -> Iterator[InferredProblem]:
-    fitting = {
-        "tensor": scale_x.numel() == 1 and scale_w.shape == weights.shape[:1],
-        "row": (scale_x.shape, scale_w.shape) == (x.shape[:1], weights.shape[::2]),
-    }
-    for options in _scalings(fitting, scale_x, scale_w, fast):
-        yield from _experts(x, weights, offsets, FP8, **options)
+    output = fallback.scaled_output(x, out_dtype)
+    stored = _quantized_like(x) if scale_x is None else x
+    for options, strides in _scalings(x, weights, scale_x, scale_w, fast, output):
+        for inferred in _experts(stored, weights, offsets, FP8, **options):
+            yield inferred._replace(scale_strides=strides)
 
 
 def trmm(
@@ -164,11 +179,34 @@ def _is_vector(vector: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype
     return bool(vector.shape == shape and vector.dtype == dtype and vector.is_contiguous())
 
 
+def _quantized_like(x: Tensor) -> Tensor:
+    """Stands for 16-bit activations that the kernel quantizes."""
+    return torch.empty_strided(x.shape, x.stride(), dtype=torch.float8_e4m3fn, device="meta")
+
+
 def _scalings(
-    fitting: dict[str, bool], first: Tensor, second: Tensor, fast: bool
-) -> Iterator[dict[str, Any]]:
-    """Yields the scale options that fit. Fast accumulation is offered only if it was asked for."""
-    if all(scale.dtype == torch.float32 and scale.is_contiguous() for scale in (first, second)):
-        for scales in filter(fitting.get, fitting):
-            for fast_accum in (True, False) if fast else (False,):
-                yield {"scales": scales, "fast_accum": fast_accum}
+    a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor, fast: bool, output: torch.dtype
+) -> Iterator[tuple[dict[str, Any], tuple[tuple[int, ...], tuple[int, ...]]]]:
+    """Yields the options that fit, each with the strides of the scales.
+
+    Fast accumulation is offered only if it was asked for.
+    """
+    given = [scale for scale in (scale_a, scale_b) if scale is not None]
+    if DTYPES.get(output) not in OUT_DTYPES or any(each.dtype != torch.float32 for each in given):
+        return
+    for kind in scales.of_product(a, b, scale_a, scale_b):
+        options = {"scales": kind, "out_dtype": DTYPES[output]}
+        if kind != "block":
+            if all(each.is_contiguous() for each in given):
+                for fast_accum in (True, False) if fast else (False,):
+                    yield options | {"fast_accum": fast_accum}, ((), ())
+        elif b.dtype == torch.float8_e4m3fn and all(map(has_own_elements, given)):
+            if scale_a is not None:
+                yield options, (scale_a.stride(), scale_b.stride()[::-1])
+            elif a.dtype == output:
+                yield options, ((), scale_b.stride()[::-1])
+
+
+def has_own_elements(tensor: Tensor) -> bool:
+    """Whether it is no expanded view."""
+    return all(step or size == 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True))

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from tiletune.errors import TiletuneError, require_choice
 from tiletune.serving.dispatcher import BY_NAME, Dispatcher
-from tiletune.serving.pytorch import fallback, infer_problem
+from tiletune.serving.pytorch import fallback, infer_problem, moe, moe_fallback
 from tiletune.serving.pytorch.eager import Operator, run
+from tiletune.serving.pytorch.moe_call import MoeCall as MoeCall
+from tiletune.serving.pytorch.scales import check_unquantized as check_unquantized
 from tiletune.serving.pytorch.suitability import is_traced, suits_kernels
 from tiletune.space.problem import TRIANGLE_CHOICES
 
@@ -40,6 +42,20 @@ def call_suitable(
         registered: Callable[..., Tensor] = getattr(torch.ops.tiletune, name)
         return registered(dispatcher.name, *tensors, *options)
     return run(dispatcher, OPERATORS[name], tensors, options)
+
+
+def call_moe(dispatcher: Dispatcher, layer: MoeCall, out: Tensor | None = None) -> Tensor:
+    """Computes a whole expert layer on any tensors."""
+    layer.check_types(out)
+    if not suits_kernels((*layer.tensors, out)):
+        layer.check()
+        output = moe_fallback.moe(layer)
+        count_unsuitable(dispatcher)
+    elif is_traced():
+        output = torch.ops.tiletune.moe(dispatcher.name, *layer)
+    else:
+        return moe.run(dispatcher, layer, out)
+    return output if out is None else out.copy_(output)
 
 
 def count_unsuitable(dispatcher: Dispatcher) -> None:
@@ -90,11 +106,16 @@ def _add(name: str, schema: str, fake: Callable[..., Tensor], *vectors: str) -> 
 
 
 def _product_like(a: Tensor, b: Tensor, *rest: object) -> Tensor:
-    dtype = torch.bfloat16 if a.dtype in infer_problem.FP8 else a.dtype
-    return a.new_empty((a.shape[0], b.shape[-1]), dtype=dtype)
+    return a.new_empty((a.shape[0], b.shape[-1]))
 
 
-_SCALED = "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b"
+def _scaled_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+    out_dtype = rest[-1] if isinstance(rest[-1], torch.dtype) else None
+    return a.new_empty((a.shape[0], b.shape[-1]), dtype=fallback.scaled_output(a, out_dtype))
+
+
+_SCALED = "Tensor a, Tensor b, Tensor? scale_a, Tensor scale_b"
+_SCALED_OPTIONS = "bool use_fast_accum, ScalarType? out_dtype=None"
 
 _add(
     "linear",
@@ -105,18 +126,25 @@ _add(
 _add("grouped_mm", "Tensor x, Tensor weights, Tensor offsets", _product_like, "offsets")
 _add(
     "scaled_mm",
-    f"{_SCALED}, Tensor? bias, bool use_fast_accum",
-    _product_like,
+    f"{_SCALED}, Tensor? bias, {_SCALED_OPTIONS}",
+    _scaled_like,
     *("scale_a", "scale_b", "bias"),
 )
 _add(
     "scaled_grouped_mm",
-    f"{_SCALED}, Tensor offsets, bool use_fast_accum",
-    _product_like,
+    f"{_SCALED}, Tensor offsets, {_SCALED_OPTIONS}",
+    _scaled_like,
     *("scale_a", "scale_b", "offsets"),
 )
 _add(
     "trmm",
     "Tensor a, Tensor b, str side, str fill, str diag, bool trans, bool conj, float alpha",
     lambda a, b, *options: b.new_empty(b.shape),
+)
+define(
+    "moe",
+    "Tensor x, Tensor w13, Tensor w2, Tensor topk_ids, Tensor topk_weights, Tensor? w13_scale, "
+    "Tensor? w2_scale, Tensor? w13_bias, Tensor? w2_bias, str activation, bool use_fast_accum",
+    lambda dispatcher, *arguments: moe.run(dispatcher, MoeCall(*arguments)),
+    lambda x, *rest: x.new_empty(x.shape),
 )
