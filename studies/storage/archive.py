@@ -10,7 +10,7 @@ import msgspec
 
 from tiletune.errors import TiletuneError
 from tiletune.formats.ownership import write_output
-from tiletune.formats.run_folder import RECORDING_FORMAT, require_known_format
+from tiletune.formats.run_folder import RECORDING_FORMAT, require_known_format, version_for
 from tiletune.formats.signatures import Kind
 from tiletune.studies.records import History
 from tiletune.studies.storage.decoding import MALFORMED, decode_recorded
@@ -45,7 +45,8 @@ def load_histories(path: Path) -> list[History]:
 
 def write_recording(histories: Sequence[History], path: Path) -> None:
     """Write a recording, over nothing but an earlier one."""
-    content = {"format_version": RECORDING_FORMAT, "studies": list(map(_encoded, histories))}
+    version = version_for(history.problem for history in histories)
+    content = {"format_version": version, "studies": list(map(_encoded, histories))}
     text = json.dumps(content, separators=(",", ":"))
     write_output(path, lzma.compress(text.encode()), Kind.RECORDING)
 

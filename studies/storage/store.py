@@ -12,7 +12,7 @@ import msgspec
 import optuna
 
 from tiletune.errors import TiletuneError
-from tiletune.formats.run_folder import JOURNAL_FILE
+from tiletune.formats.run_folder import JOURNAL_FILE, version_for
 from tiletune.space.problem import Problem
 from tiletune.studies.records import History, keeping_labels
 from tiletune.studies.storage.backend import StoredStudy, StudyBackend, reconcile
@@ -115,7 +115,7 @@ class Store:
             timed = [study for study in held if study.history.screened]
             generation = timed[-1].header.generation + 1 if timed else 1
             header = Header(
-                format_version=1 if generation == 1 else 2,
+                format_version=version_for([problem], usual=min(generation, 2), newer=3),
                 problem=problem.to_row(),
                 environment=environment,
                 roofline_us=roofline_us,

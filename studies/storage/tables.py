@@ -158,8 +158,9 @@ def _table(rows: list[Row], extra: list[pa.Field], environment: Mapping[str, str
     for row in rows:  # an axis whose values are of several types is text
         for name, value in row["axes"].items():
             row[name] = str(value) if axes[name] is _TEXT and value is not None else value
+    problems = {tuple(row[column.name] for column in _PROBLEM): row for row in rows}.values()
     metadata = {
-        table_format.VERSION_KEY: str(table_format.TABLE_FORMAT),
+        table_format.VERSION_KEY: str(table_format.version_for(map(Problem.from_row, problems))),
         "tiletune.version": tiletune.__version__,
         table_format.ENVIRONMENT_KEY: json.dumps(environment),
     }

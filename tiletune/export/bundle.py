@@ -24,7 +24,7 @@ from tiletune.export.dispatch_file import Builds, dispatch_text
 from tiletune.export.routes import plan_products
 from tiletune.export.winners import Tuned, read_tuned
 from tiletune.formats.encoders import ENCODERS
-from tiletune.formats.run_folder import BEST_FILE, FORMAT_VERSION, find_table
+from tiletune.formats.run_folder import BEST_FILE, find_table, version_for
 from tiletune.serving.bundle import DISPATCH_FILE, LIBRARY_FILE, MANIFEST_FILE
 from tiletune.space.config import Config
 from tiletune.space.families import find_family
@@ -79,7 +79,7 @@ def write_bundle(tuned: Tuned, out: Path, note: Callable[[str], None]) -> str:
     files |= {name: source.encode() for name, source in _sources(list(configs.values())).items()}
     files[LIBRARY_FILE] = _compile_library(files)
     manifest = {
-        "format_version": FORMAT_VERSION,
+        "format_version": version_for(winner.problem for winner in chosen),
         "tiletune_version": tiletune.__version__,
         "sha256": {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)},
     }

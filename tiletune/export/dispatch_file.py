@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tiletune.export.routes import Route, RoutedProblem
 from tiletune.formats.abi import flags
-from tiletune.formats.run_folder import FORMAT_VERSION
+from tiletune.formats.run_folder import version_for
 from tiletune.space.config import MOST_LAUNCH_AXES
 from tiletune.space.problem import MAX_EXTENT
 from tiletune.space.tensors import Tensor
@@ -28,7 +28,8 @@ def dispatch_text(
     for product in products:
         records += _product_records(product, places)
     body = "".join("\n" + " ".join(map(str, record)) for record in records).encode() + b"\n"
-    return f"tiletune {FORMAT_VERSION} {zlib.adler32(body)}".encode() + body
+    version = version_for(product.problem for product in products)
+    return f"tiletune {version} {zlib.adler32(body)}".encode() + body
 
 
 def _product_records(
@@ -57,7 +58,7 @@ def _tensor_words(name: str, tensor: Tensor) -> Sequence[object]:
 
 def _faster_vendor(route: Route) -> str:
     """Every baseline was timed from a graph; but those of groups were told sizes on the host."""
-    if route.timing is None or route.timing.problem.kind == "grouped":
+    if route.timing is None or route.timing.problem.kind in ("grouped", "moe"):
         return "-"
     row = route.timing.row
     named = re.fullmatch(r"[A-Za-z0-9_]+", str(row["baseline"]))

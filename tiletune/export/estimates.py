@@ -61,14 +61,16 @@ class Estimator:
         """Return the timed launch, changed where the family's guess changes with the problem.
 
         A guess counts only if the run has verified that value, since the space may exclude it.
+        If the timed launch is illegal for the problem, the whole guess is tried.
         """
         family, config = find_family(timing.config.family), timing.config
         there, here = (
             family.guess_launch(config, each.row_major, self._tuned.hardware)
             for each in (timing.problem, problem)
         )
-        changes = (here.items() - there.items()) & self._launched[timing.signature]
-        launches = (config.changed(dict(changes)), config) if changes else (config,)
+        verified = here.items() & self._launched[timing.signature]
+        changes = (verified - there.items(), set(), verified)
+        launches = (config.changed(dict(each)) if each else config for each in changes)
         return next((each for each in launches if self._tuned.allows(each, problem)), None)
 
     def _model_us(self, configs: Sequence[Config], problem: Problem) -> dict[str, float]:

@@ -1,19 +1,22 @@
 """The files in a run's folder, the versions of what tiletune stores, and reading a table."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tiletune.errors import TiletuneError
+from tiletune.formats.abi import FORMAT_1_FLAGS, flags
 from tiletune.space.problem import Problem
 
 # The newest version of each format. A reader takes every version from 1 up to it, and a writer
 # gives the lowest that expresses the content.
-STUDY_FORMAT = 2  # 2: a study that follows an earlier one of the same problem
-TABLE_FORMAT = 1
-RECORDING_FORMAT = 1
-FORMAT_VERSION = 1  # of bundles
+# The newest of each holds the problems that format 1 lacks: see `version_for`.
+STUDY_FORMAT = 3  # 2: a study that follows an earlier one of the same problem
+TABLE_FORMAT = 2
+RECORDING_FORMAT = 2
+FORMAT_VERSION = 2  # of bundles
 
 VERSION_KEY = "tiletune.format_version"
 ENVIRONMENT_KEY = "tiletune.environment"
@@ -35,6 +38,14 @@ _WINNER_COLUMNS = {
     *("problem", "m", "n", "k", "dtype", "layout", "arch", "config", "kernel", "kernel_hash"),
     *("target_hash", "measured", "time_us", "device", "baseline", "baseline_faster"),
 }
+
+
+def version_for(problems: Iterable[Problem], usual: int = 1, newer: int = 2) -> int:
+    """The version to write: `newer` for expert layers, block or mixed scales, or an f16 output.
+
+    Release 0.1.0 would misread such a problem, so it must refuse the file.
+    """
+    return newer if any(flags(each.row_major) & ~FORMAT_1_FLAGS for each in problems) else usual
 
 
 def require_known_format(version: object, path: Path | str, newest: int = FORMAT_VERSION) -> None:
