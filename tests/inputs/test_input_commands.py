@@ -51,11 +51,20 @@ def asked(monkeypatch, tmp_path):
 def test_a_model_gives_dense_and_grouped_problems_to_one_run(asked, tmp_path):
     save(tmp_path / "config.json", SPARSE | {"vocab_size": 1024})
     words = "--model config.json --tokens 1,16 --tp 2 --ep 2 --arch sm80"
-    problems, _ = asked(words)
-    assert problems == read(SPARSE | {"vocab_size": 1024}, tokens=(1, 16), tp=2, ep=2).problems
+    problems, remarks = asked(words)
+    listed = read(SPARSE | {"vocab_size": 1024}, tokens=(1, 16), tp=2, ep=2).problems
+    assert problems == [each for each in listed if each.kind != "moe"]
+    assert sum("moe" in line for line in remarks) == 1
+    assert "cover 100%" in remarks[-1]
     assert asked(f"{words} --problem grouped --dtype bf16")[0] == [
         Problem.experts(m, n, k, 2) for n, k in ((384, 512), (512, 192)) for m in (2, 32)
     ]
+
+
+def test_naming_wgmma_keeps_a_models_expert_layers(asked, tmp_path):
+    save(tmp_path / "config.json", SPARSE)
+    problems, _ = asked("--model config.json --tokens 16 --arch sm90 --problem moe --family wgmma")
+    assert problems == [Problem.moe(16, 512, 192, 4, 2, dtype="f16")]
 
 
 def test_what_the_target_cannot_run_is_skipped(asked, tmp_path):

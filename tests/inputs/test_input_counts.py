@@ -6,7 +6,7 @@ from tiletune import TiletuneError
 
 def recorded(counts, **options):
     problems = read(SPARSE, tokens=(10,), counts=counts, **options).problems
-    assert all(bool(problem.expert_counts) == problem.has_experts for problem in problems)
+    assert all(bool(problem.expert_counts) == bool(problem.groups) for problem in problems)
     return next(problem.expert_counts for problem in problems if problem.has_experts)
 
 

@@ -59,6 +59,7 @@ def test_latent_attention_with_dense_routed_and_shared_blocks():
         "dense_down": (10, 512, 640, None, 1),
         "gate_up": (20, 384, 512, 2, 5),
         "down": (20, 512, 192, 2, 5),
+        "moe": (10, 192, 512, 2, 5),
         "shared_gate_up": (10, 384, 512, None, 5),
         "shared_down": (10, 512, 192, None, 5),
         "lm_head": (10, 501, 512, None, 1),

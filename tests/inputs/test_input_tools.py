@@ -89,7 +89,9 @@ def test_only_a_column_major_output_exchanges_m_and_n():
     fp8 = HEURISTICS[0] | {"layout": "ttt", "dtype_a": "e4m3", "dtype_b": "e4m3"}
     assert read([*HEURISTICS, fp8]).problems == [
         Problem.gemm(8, 96, 64, dtype="f16"),
-        Problem.gemm(96, 8, 64, dtype="e4m3", layout="rr", scales="tensor", fast_accum=True),
+        Problem.gemm(
+            96, 8, 64, dtype="e4m3", layout="rr", scales="tensor", fast_accum=True, out_dtype="f16"
+        ),
     ]
 
 

@@ -58,7 +58,9 @@ def test_a_layer_that_won_unsorted_is_sorted_for_more_tokens(tmp_path, tokens):
     tuned = read_tuned(run_of(tmp_path, [replace(LAYER, m=tokens)], trials=1) / "best.parquet")
     (winner,) = tuned.winners
     won, other = (replace(winner, config=winner.config.changed({"sort": s})) for s in (0, 1))
-    (product,) = plan_products(replace(tuned, winners=(won,), timings=(won, other)))
+    (product,) = plan_products(
+        replace(tuned, winners=(won,), timings=(won,), other_launches=(other,))
+    )
     routes = {m: next(r for r in product.routes if r.holds(m)) for m in (tokens, 9, 40)}
     assert [route.config.sort for route in routes.values()] == [0, 1, 1]
 

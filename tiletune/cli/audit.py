@@ -38,7 +38,7 @@ def _count(what: str) -> Any:
 
 def audit(
     family: Annotated[list[str] | None, _filter("NAME", "all")] = None,
-    problem: Annotated[list[str] | None, _filter("KIND", "gemm, grouped and trmm")] = None,
+    problem: Annotated[list[str] | None, _filter("KIND", "gemm, grouped, trmm and moe")] = None,
     arch: Annotated[list[str] | None, _filter("NAME", "all that the GPU, if any, runs")] = None,
     dtype: Annotated[list[str] | None, _filter("TYPE", "all")] = None,
     op_class: o.OpClass = None,

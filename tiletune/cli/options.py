@@ -16,9 +16,10 @@ def _option(name: str, metavar: str | None, text: str) -> Any:
     return typer.Option(name, metavar=metavar, help=text, show_default=False)
 
 
-Kind = Annotated[str, _option("--problem", "KIND", "gemm, grouped or trmm.")]
+Kind = Annotated[str, _option("--problem", "KIND", "gemm, grouped, trmm or moe.")]
 KindOrFilter = Annotated[
-    str | None, _option("--problem", "KIND", "gemm, grouped or trmm. With a file, only a filter.")
+    str | None,
+    _option("--problem", "KIND", "gemm, grouped, trmm or moe. With a file, only a filter."),
 ]
 Arch = Annotated[
     str, _option("--arch", "ARCH", "The architecture to deploy on: sm80, ...; default: the GPU's.")
@@ -29,7 +30,7 @@ Shapes = Annotated[
         "--shape",
         "MxNxK",
         "Repeatable; trmm takes MxN. For grouped: with --groups, each is a problem of M rows in "
-        "all; without, they are the groups of one problem.",
+        "all; without, they are the groups of one problem. For moe: tokens x width x hidden.",
     ),
 ]
 Model = Annotated[
@@ -52,7 +53,12 @@ ExpertCounts = Annotated[
     Path | None,
     _option("--expert-counts", "FILE", "Recorded rows of each expert, for the routings."),
 ]
-Groups = Annotated[int | None, _option("--groups", "N", "The number of experts (grouped).")]
+Groups = Annotated[int | None, _option("--groups", "N", "The number of experts (grouped, moe).")]
+TopK = Annotated[int | None, _option("--top-k", "N", "The experts of each token (moe).")]
+Activation = Annotated[
+    str | None,
+    _option("--activation", "NAME", "silu (default), gelu, gelu_tanh or swiglu_oai (moe)."),
+]
 Batch = Annotated[int, _option("--batch", "N", "Products of the same size (gemm).")]
 Dtype = Annotated[
     str | None,
@@ -71,7 +77,7 @@ Layout = Annotated[
         "r(ow) or c(olumn) for A, B and optionally the output; default: rc, and rr for trmm.",
     ),
 ]
-Bias = Annotated[bool, _option("--bias", None, "Add a vector to every row (gemm).")]
+Bias = Annotated[bool, _option("--bias", None, "Add a vector to every row (gemm, moe).")]
 Alpha = Annotated[float | None, _option("--alpha", "X", "The factor of the product; default: 1.")]
 Beta = Annotated[float | None, _option("--beta", "X", "The factor of C; default: 0.")]
 Side = Annotated[str | None, _option("--side", "SIDE", "left (default) or right (trmm).")]
@@ -83,8 +89,14 @@ Conj = Annotated[
 ]
 Scales = Annotated[
     str | None,
-    _option("--scales", "KIND", "row (default: per token and channel) or tensor (fp8)."),
+    _option(
+        "--scales",
+        "KIND",
+        "row (default: per token and channel), tensor, row_tensor or tensor_row (A's first), or "
+        "block: 1x128 of A and 128x128 of B (fp8).",
+    ),
 ]
+OutDtype = Annotated[str | None, _option("--out-dtype", "TYPE", "bf16 (default) or f16 (fp8).")]
 FastAccum = Annotated[bool, _option("--fast-accum", None, "Allow sums of about 14 bits (fp8).")]
 OpClass = Annotated[str | None, _option("--op-class", "CLASS", "CUTLASS's operator class.")]
 Families = Annotated[
@@ -93,7 +105,7 @@ Families = Annotated[
 ]
 Json = Annotated[bool, _option("--json", None, "Print JSON Lines.")]
 
-DEFAULT_EXPERTS = 128
+DEFAULT_EXPERTS, DEFAULT_TOP_K = 128, 8
 # For each kind: what the default is, and its shapes by name.
 DEFAULTS: dict[str, tuple[str, list[tuple[str | None, str]]]] = {
     "gemm": (
@@ -110,6 +122,10 @@ DEFAULTS: dict[str, tuple[str, list[tuple[str | None, str]]]] = {
         ],
     ),
     "trmm": ("square matrices of order 2048 and 4096", [(None, "2048x2048"), (None, "4096x4096")]),
+    "moe": (
+        "Qwen3-30B-A3B's expert layer at 16 and 1024 tokens",
+        [("moe", "16x768x2048"), ("moe", "1024x768x2048")],
+    ),
 }
 
 
@@ -122,7 +138,14 @@ def make_problems(
     named: list[tuple[str | None, str]] = [(None, shape) for shape in shapes or ()]
     if not named:
         named = DEFAULTS[kind][1]
-        groups = DEFAULT_EXPERTS if kind == "grouped" and groups is None else groups
+        groups = DEFAULT_EXPERTS if kind in ("grouped", "moe") and groups is None else groups
+        if kind == "moe" and groups:
+            options.setdefault("top_k", min(DEFAULT_TOP_K, groups))
+    if kind == "moe" and (groups is None or "top_k" not in options):
+        raise TiletuneError(
+            "an expert layer needs --groups, its experts, and --top-k, those of each token; its "
+            "--shape is tokens x width x hidden"
+        )
     forms = ["MxN", "MxNxK"] if kind == "trmm" else ["MxNxK"]
     sizes: list[tuple[str | None, Any]] = [
         (name, parse_extents(shape, "shape", forms)) for name, shape in named
@@ -144,6 +167,11 @@ def make_problems(
         else:
             problems.append(Problem(kind, *size, groups=groups, name=name, **options))
     return problems
+
+
+def with_layer_family(families: tuple[str, ...]) -> tuple[str, ...]:
+    """`--family wgmma` brings `moe`, whose expert layers are made of `wgmma` products."""
+    return (*families, "moe") if "wgmma" in families and "moe" not in families else families
 
 
 def narrowed_axes(op_class: str | None) -> Axes:

@@ -32,6 +32,8 @@ def run(
     ep: o.Ep = 1,
     expert_counts: o.ExpertCounts = None,
     groups: o.Groups = None,
+    top_k: o.TopK = None,
+    activation: o.Activation = None,
     batch: o.Batch = 1,
     dtype: o.Dtype = None,
     layout: o.Layout = None,
@@ -44,6 +46,7 @@ def run(
     trans: o.Trans = False,
     conj: o.Conj = False,
     scales: o.Scales = None,
+    out_dtype: o.OutDtype = None,
     fast_accum: o.FastAccum = False,
     op_class: o.OpClass = None,
     family: o.Families = None,
@@ -92,9 +95,9 @@ def run(
     user = read_space(space_file) if space_file else None
     narrowed, time_s = o.narrowed_axes(op_class), _parse_duration(time)
     any_source = {"dtype": dtype, "layout": layout, "bias": bias, "alpha": alpha, "beta": beta}
-    any_source |= {"scales": scales, "fast_accum": fast_accum}
+    any_source |= {"scales": scales, "out_dtype": out_dtype, "fast_accum": fast_accum}
     shape_only = {"batch": batch, "side": side, "fill": fill, "diag": diag}
-    shape_only |= {"trans": trans, "conj": conj}
+    shape_only |= {"trans": trans, "conj": conj, "top_k": top_k, "activation": activation}
     if files := [*([model] if model else []), *(shapes or ())]:
         _refuse(
             shape_only | {"shape": shape, "groups": groups},
@@ -107,7 +110,8 @@ def run(
         _refuse({"tokens": tokens, "tp": tp, "ep": ep}, "describes a model; add --model FILE")
         if problem is None:
             raise TiletuneError(
-                "say what to tune: --problem gemm, grouped or trmm, --model FILE, or --shapes FILE"
+                "say what to tune: --problem gemm, grouped, trmm or moe, --model FILE, or "
+                "--shapes FILE"
             )
         problems = o.make_problems(problem, shape, groups, **any_source, **shape_only)
         lines = [] if shape else [f"No --shape given: tuning {o.DEFAULTS[problem][0]}."]
@@ -123,11 +127,14 @@ def run(
     from tiletune.studies.tuning.request import Request
     from tiletune.studies.tuning.run import Run
 
+    families = tuple(family or ())
+    if not (user or narrowed) and any(each.kind == "moe" for each in problems):
+        families = o.with_layer_family(families)
     request = Request(
         problems=tuple(problems),
         arch=arch,
         out=out,
-        families=tuple(family or ()),
+        families=families,
         narrowed=narrowed,
         user=user,
         strategy=Strategy(trials, sampler, seed, tuple(warm_start or ())),
@@ -174,7 +181,7 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 def _refuse(options: dict[str, Any], why: str) -> None:
     if given := _given(options):
-        raise TiletuneError(f"--{next(iter(given))} {why}")
+        raise TiletuneError(f"--{next(iter(given)).replace('_', '-')} {why}")
 
 
 def _skip(reading: "Reading", refused: Mapping[Problem, TiletuneError]) -> list[str]:
@@ -182,7 +189,10 @@ def _skip(reading: "Reading", refused: Mapping[Problem, TiletuneError]) -> list[
     from tiletune.inputs.entry import Skip
 
     for problem, error in refused.items():
-        reason = " ".join(line.strip() for line in str(error).splitlines()[:2])
+        lines = [line.strip() for line in str(error).splitlines()[:2]]
+        reason = " ".join(lines)
+        if problem.kind == "moe" and len(lines) > 1:  # one line for all counts of tokens
+            reason = f"no kernel runs the layer whole ({lines[1].partition(': ')[2]})"
         reading.skipped.append(Skip(problem.name or problem.kind, reason))
     reading.problems = [problem for problem in reading.problems if problem not in refused]
     if not reading.problems:

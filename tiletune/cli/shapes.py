@@ -34,12 +34,15 @@ def shapes(
     dtype: Annotated[
         str | None, typer.Option(metavar="TYPE", help="Replaces the file's types.")
     ] = None,
+    scales: o.Scales = None,
+    out_dtype: o.OutDtype = None,
     json: o.Json = False,
 ) -> None:
     """Show how a file of shapes, or a model, is read."""
     from tiletune.cli.printing import print_grid, print_json
 
-    overrides = {} if dtype is None else {"dtype": dtype}
+    given = {"dtype": dtype, "scales": scales, "out_dtype": out_dtype}
+    overrides = {name: value for name, value in given.items() if value is not None}
     reading = read_files(files, problem, tokens, tp, ep, expert_counts, overrides)
     print("\n".join(_report(reading)), file=sys.stderr)
     if not reading.problems:

@@ -25,6 +25,8 @@ def space(
     arch: o.Arch = "auto",
     shape: o.Shapes = None,
     groups: o.Groups = None,
+    top_k: o.TopK = None,
+    activation: o.Activation = None,
     batch: o.Batch = 1,
     dtype: o.Dtype = None,
     layout: o.Layout = None,
@@ -34,6 +36,7 @@ def space(
     trans: o.Trans = False,
     conj: o.Conj = False,
     scales: o.Scales = None,
+    out_dtype: o.OutDtype = None,
     fast_accum: o.FastAccum = False,
     op_class: o.OpClass = None,
     family: o.Families = None,
@@ -48,6 +51,8 @@ def space(
         problem,
         shape,
         groups,
+        top_k=top_k,
+        activation=activation,
         batch=batch,
         dtype=dtype,
         layout=layout,
@@ -57,6 +62,7 @@ def space(
         trans=trans,
         conj=conj,
         scales=scales,
+        out_dtype=out_dtype,
         fast_accum=fast_accum,
     )
     if arch == "auto":
@@ -69,12 +75,19 @@ def space(
     user = read_space(space_file) if space_file else None
     for each in problems if shape else problems[:1]:
         legal_spaces(each, target, family or (), narrowed, user)  # refuses if all are empty
-        for name in family or families_for(narrowed, user):
+        for name in family or _families_to_show(each.kind, families_for(narrowed, user)):
             found = enumerate_space(find_family(name), each, target, narrowed, user)
             if json:
                 print_json([each.to_row() | _summary(found)])
             else:
                 _print_space(f"{name}, {target.arch}, {each}", found)
+
+
+def _families_to_show(kind: str, names: list[str]) -> list[str]:
+    """Whole layers and single products have families of their own."""
+    if kind == "moe":
+        return [name for name in names if kind in find_family(name).kinds]
+    return [name for name in names if tuple(find_family(name).kinds) != ("moe",)]
 
 
 def _summary(found: Space) -> dict[str, object]:
@@ -122,6 +135,8 @@ def emit(
     from tiletune.space.check.verdict import check_keys
 
     given = read_keys(keys or [])
+    if given.get("problem") == "moe":
+        given.setdefault("family", "moe")
     verdict = check_keys(given)
     if not verdict.legal:
         print("This configuration is illegal:", file=sys.stderr)

@@ -32,8 +32,9 @@ class Estimator:
         self._tuned = tuned
         self._launched: dict[Hashable, set[tuple[str, Value]]] = defaultdict(set)
         by_problem: dict[Problem, list[Timing]] = defaultdict(list)
-        for timing in tuned.timings:
+        for timing in (*tuned.timings, *tuned.other_launches):
             self._launched[timing.signature] |= timing.config.values("launch").items()
+        for timing in tuned.timings:
             by_problem[timing.problem].append(timing)
         self._errors: dict[Timing, float] = {}
         for problem, timings in by_problem.items():

@@ -59,6 +59,7 @@ class Tuned:
         failed: The kernels that failed a trial. They are trusted nowhere but where they won.
         file: The table of winners that was read.
         timed_on: The compute capability of the GPU that timed them.
+        other_launches: The trials that `timings` leaves out for a faster launch of their kernel.
     """
 
     best: pa.Table
@@ -70,6 +71,7 @@ class Tuned:
     timings: tuple[Timing, ...]
     failed: frozenset[str]
     file: Path
+    other_launches: tuple[Timing, ...] = ()
 
     @property
     def remedy(self) -> str:
@@ -137,6 +139,11 @@ def read_tuned(file: Path) -> Tuned:
         others = [*_runners_up(winners, trial_rows), *_gap_timings(gaps)]
         legal = (timing for timing in others if not _broken_rule(timing, target))
         timings = (*winners, *legal)
+        timed = {timing.row["config"] for timing in timings}
+        slower = {row["config"]: row for row in trial_rows if row["measured"]}
+        launches = tuple(
+            _timing(Problem.from_row(row), row) for key, row in slower.items() if key not in timed
+        )
         failed = {row["kernel"] for row in trial_rows if not row["measured"]}
         failed |= {t.kernel.kernel for trials in gaps.values() for t in trials if not t.result.ok}
         stale = next(filter(None, (_staleness(winner, target) for winner in winners)), None)
@@ -145,7 +152,16 @@ def read_tuned(file: Path) -> Tuned:
             f"the tables of {file.parent} are damaged ({error}); `tune replay` rebuilds them"
         ) from None
     tuned = Tuned(
-        best, environment, target, timed_on, hardware, winners, timings, frozenset(failed), file
+        best,
+        environment,
+        target,
+        timed_on,
+        hardware,
+        winners,
+        timings,
+        frozenset(failed),
+        file,
+        launches,
     )
     if stale:
         raise TiletuneError(f"{stale}. {tuned.remedy}")

@@ -27,7 +27,7 @@ _NAMES = {
     "dtype": "dtype data_type gemm_dtype in_dtype input_dtype precision dtype_a a_dtype a_type "
     "torch_dtype",
     "dtype_b": "dtype_b b_dtype b_type weight_dtype",
-    "output": "dtype_d d_type out_dtype output_dtype dtype_c c_type",
+    "output": "dtype_d out_dtype output_dtype dtype_c c_type",
     "accumulator": "dtype_acc acc_dtype",
     "scales": "scales",
     "fast_accum": "fast_accum use_fast_accum use_fast_acc",
@@ -44,6 +44,8 @@ _NAMES = {
     "conj": "conj",
 }
 _KEYS = {column: [key(name) for name in names.split()] for column, names in _NAMES.items()}
+# Only a whole expert layer has these. In any other row they are unknown columns.
+_LAYER_KEYS = {"topk": "top_k", "numexpertspertok": "top_k", "activation": "activation"}
 _MOST_SHOWN = 8
 # Whose element type an unknown column gives, by its heading. The first match counts.
 _TYPE_OWNERS = {
@@ -80,6 +82,8 @@ def find_columns(headings: Iterable[str]) -> dict[str, int]:
         positions.pop("b", None)
     if any(name.startswith("seq") for name in positions):  # then a batch is not the tokens
         positions.pop("batchsize", None)
+    if "atype" in positions and "dtype" in positions:  # then it is `d_type`, the output's
+        positions.setdefault("dtyped", positions.pop("dtype"))
     found = {}
     for column, names in _KEYS.items():
         if present := [positions[name] for name in names if name in positions]:
@@ -104,6 +108,9 @@ class Columns:
             if keys.count(keys[at]) > 1:
                 raise TiletuneError(f"two columns are named {label(headings[at])}; rename one")
         self._unknown = [at for at in range(len(keys)) if at not in known]
+        self._of_layers = {
+            at: _LAYER_KEYS[keys[at]] for at in self._unknown if keys[at] in _LAYER_KEYS
+        }
         self._used: set[int] = set()
         settled = {*self.positions, *(["layout"] if self.positions.keys() & _BLAS else [])}
         settled |= {"batch"} if any(name.startswith("seq") for name in keys) else set()
@@ -124,6 +131,9 @@ class Columns:
                 _set_type(record, column, word)
             elif is_missing(record.get(column)) or parse_routine(word):
                 record[column] = word
+        if plain(record.get("problem")) == "moe":
+            record |= {column: cells[at] for at, column in self._of_layers.items()}
+            self._used |= self._of_layers.keys() if "top_k" in record else set()
         for at in self._unknown:
             if not isinstance(cell := cells[at], str) or not cell[:1].isalpha():
                 continue

@@ -25,7 +25,11 @@ class Coverage:
         kept = {
             replace(each, expert_counts=()) if each.expert_counts else each for each in problems
         }
-        share = sum(share for problem, share in self.shares.items() if problem in kept)
+        by_kind: dict[str, float] = defaultdict(float)
+        for problem in kept & self.shares.keys():
+            by_kind[problem.kind] += self.shares[problem]
+        # A whole expert layer and its two grouped products are the same arithmetic.
+        share = by_kind["gemm"] + max(by_kind["grouped"], by_kind["moe"])
         percent = math.floor(1000 * share + 1e-6) / 10  # only the whole model is 100%
         of_what = "the weights whose sizes are known" if self.is_upper_bound else "its weights"
         return (

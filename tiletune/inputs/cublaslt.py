@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tiletune.errors import TiletuneError
 from tiletune.inputs.entry import Entry, Skip
-from tiletune.inputs.precision import Precision, dtype_name, note_other_types, of_operands
+from tiletune.inputs.precision import Precision, dtype_name, of_operands, with_other_types
 from tiletune.inputs.source import Source, located
 from tiletune.inputs.values import is_number, label, real, whole
 from tiletune.space.problem import Problem
@@ -19,7 +19,13 @@ _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _DESCRIPTOR = re.compile(r"\b(a|b|c|d|compute)desc=\[([^\]]*)\]")
 _SETTING = re.compile(r"\b(\w+)=(\S+)")
 _LONGEST_RECORD = 4096
-_SCALES = {"scalar_32f": "tensor", "outer_vec_32f": "row"}
+_SCALES = {  # by the modes of our A and our B
+    ("scalar_32f", "scalar_32f"): "tensor",
+    ("outer_vec_32f", "outer_vec_32f"): "row",
+    ("outer_vec_32f", "scalar_32f"): "row_tensor",
+    ("scalar_32f", "outer_vec_32f"): "tensor_row",
+    ("vec128_32f", "blk128x128_32f"): "block",
+}
 _ORDERS = {"order_col": False, "order_row": True}
 
 Settings = dict[str, str]
@@ -103,7 +109,7 @@ def _entry(source: Source, place: str, record: str) -> Entry | Skip:
     layout = a.layout + b.layout + d.layout
     problem = Problem.gemm(d.rows, d.columns, b.rows, layout=layout, batch=batch, **factors)
     problem = replace(problem.row_major, bias="bias" in epilogue)
-    return Entry(place, problem, _precision(source, parts))
+    return Entry(place, problem, _precision(source, parts, exchanged=d.layout == "c"))
 
 
 def _matrix(source: Source, settings: Settings, operation: str | None) -> _Matrix:
@@ -116,19 +122,19 @@ def _matrix(source: Source, settings: Settings, operation: str | None) -> _Matri
     return _Matrix(rows, columns, "r" if row_major else "c")
 
 
-def _precision(source: Source, parts: dict[str, Settings]) -> Precision:
+def _precision(source: Source, parts: dict[str, Settings], exchanged: bool) -> Precision:
+    """With a column-major output, the log's A is our B."""
     compute = parts["compute"]
-    modes = {compute.get(f"{name}scalemode", "scalar_32f") for name in "ab"}
-    if blocks := sorted(modes - _SCALES.keys()):
-        return Precision(obstacle=f"block scales ({label(blocks[0]).upper()}) are unsupported")
+    left, right = (compute.get(f"{name}scalemode", "scalar_32f") for name in "ab")
+    if (scales := _SCALES.get((right, left) if exchanged else (left, right))) is None:
+        modes = " by ".join(label(mode).upper() for mode in dict.fromkeys((left, right)))
+        return Precision(obstacle=f"block scales ({modes}) are unsupported")
     a, b, d = (parts[name]["type"].upper() for name in "abd")
     arithmetic = compute.get("computetype", "")
     if dtype_name(a) == "f32" and "tf32" in arithmetic:
         a = b = "tf32"
     elif dtype_name(a) == "f32" and "fast" in arithmetic:
         return Precision(obstacle=f"no kernel computes f32 as {label(arithmetic).upper()}")
-    scales = min(_SCALES[mode] for mode in modes)  # a scale for each row can hold one for all
     fast = any(name.startswith("fastacc") and value != "0" for name, value in compute.items())
-    precision = of_operands(a, b, scales, fast)
-    note_other_types(source, precision, d, "f16" if "compute_16f" in arithmetic else None)
-    return precision
+    precision = of_operands(a, b, scales, fast and scales != "block")
+    return with_other_types(source, precision, d, "f16" if "compute_16f" in arithmetic else None)

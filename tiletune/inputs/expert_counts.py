@@ -38,14 +38,14 @@ class ExpertCounts:
 
     def fit(self, problems: Sequence[Problem], ranks: int = 1) -> list[Problem]:
         """The problems with these counts. Each of `ranks` holds a consecutive run of experts."""
-        sizes = {problem.groups or 1 for problem in problems if problem.has_experts}
+        sizes = {problem.groups or 1 for problem in problems if _is_routed(problem)}
         with located(self.path):
             if problems and not sizes:
                 raise TiletuneError("no problem has experts; leave out --expert-counts")
             chosen = {groups: _typical(list(self._shares(groups, ranks))) for groups in sizes}
         return [
             replace(problem, expert_counts=chosen[problem.groups or 1])
-            if problem.has_experts
+            if _is_routed(problem)
             else problem
             for problem in problems
         ]
@@ -59,6 +59,10 @@ class ExpertCounts:
                 )
             shares = (counts[at : at + groups] for at in range(0, len(counts), groups))
             yield from filter(any, shares)
+
+
+def _is_routed(problem: Problem) -> bool:
+    return problem.has_experts or problem.kind == "moe"
 
 
 def _typical(records: list[Counts]) -> tuple[Counts, ...]:

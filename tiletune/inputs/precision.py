@@ -1,7 +1,7 @@
 """Element types by the names that other tools give them, and whether we can tune them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tiletune.inputs.source import Source
@@ -37,7 +37,7 @@ class Precision:
 
     Attributes:
         dtype: One of ours; None if the file names none, or there is an obstacle.
-        scales, fast_accum: As in `Problem`. They count only if the type that is tuned is fp8.
+        scales, fast_accum, out_dtype: As in `Problem`. They count only if fp8 is tuned.
         weight_format: How B is stored if it is narrower than `dtype`, such as `int4g128`.
         obstacle: Why the problem cannot be tuned in the file's own type.
     """
@@ -47,6 +47,7 @@ class Precision:
     fast_accum: bool = False
     weight_format: str | None = None
     obstacle: str | None = None
+    out_dtype: str | None = None
 
 
 def dtype_name(written: object) -> str:
@@ -83,15 +84,17 @@ def of_operands(
     return Precision(first, scales, fast_accum)
 
 
-def note_other_types(
+def with_other_types(
     source: Source, precision: Precision, output: object = None, accumulator: object = None
-) -> None:
-    """Our kernels have one output type and one accumulator for each type of input."""
+) -> Precision:
+    """Take an f16 output of fp8. Any other output or accumulator than our kernels' gets a note."""
     if precision.dtype is None:
-        return
+        return precision
     ours = DTYPES[precision.dtype]
+    if ours.is_fp8 and output is not None and dtype_name(output) == "f16":
+        precision = replace(precision, out_dtype="f16")
     for role, theirs, tuned in (
-        ("output", output, ours.output),
+        ("output", output, precision.out_dtype or ours.output),
         ("accumulator", accumulator, ours.accumulator),
     ):
         if theirs is not None and dtype_name(theirs) not in (tuned, "void", "tf32"):
@@ -99,3 +102,4 @@ def note_other_types(
                 f"the {role} of {ours.name} products is {dtype_name(theirs)} in the file, and is "
                 f"tuned as {tuned}"
             )
+    return precision

@@ -17,11 +17,15 @@ from tiletune.inputs.formats import read_entries
 from tiletune.inputs.model.linear import Sharding
 from tiletune.inputs.source import Source, located
 from tiletune.space.dtypes import DTYPES
-from tiletune.space.problem import KINDS, SCALES, Problem
+from tiletune.space.problem import KINDS, LAYER_DTYPES, OUT_DTYPES, PRODUCT_KINDS, SCALES, Problem
 
 DEFAULT_TOKENS = (1, 16, 128, 1024)
 _MOST_NAMES = 4
-_KINDS_WITH = {"bias": ("gemm",), "beta": ("gemm", "grouped"), "alpha": KINDS, "layout": KINDS}
+_FP8_OPTIONS = ("scales", "fast_accum", "out_dtype")
+_KINDS_WITH: dict[str, tuple[str, ...]] = {"bias": ("gemm", "moe"), "beta": ("gemm", "grouped")}
+_KINDS_WITH |= {"alpha": PRODUCT_KINDS, "layout": PRODUCT_KINDS}
+# A whole layer scales each token as it quantizes it, whatever scale the checkpoint has for that.
+_LAYER_SCALES = {"tensor": "row_tensor", "tensor_row": "row"}
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,8 @@ class Choices:
 
     Attributes:
         kind: The only kind of problem to keep.
-        overrides: Values of `dtype`, `scales`, `fast_accum`, `layout`, `alpha`, `beta` and
-            `bias`. Each replaces the file's, in the problems that it applies to.
+        overrides: Values of `dtype`, `scales`, `fast_accum`, `out_dtype`, `layout`, `alpha`,
+            `beta` and `bias`. Each replaces the file's, in the problems that it applies to.
     """
 
     tokens: tuple[int, ...] = ()
@@ -42,7 +46,7 @@ class Choices:
 
     def __post_init__(self) -> None:
         given = {"problem": self.kind, **self.overrides}
-        allowed = {"problem": KINDS, "dtype": DTYPES, "scales": SCALES}
+        allowed = {"problem": KINDS, "dtype": DTYPES, "scales": SCALES, "out_dtype": OUT_DTYPES}
         for name, values in allowed.items():
             if (value := given.get(name)) is not None:
                 require_choice(name, value, values)
@@ -112,6 +116,9 @@ def _problems(
             found = known.get(identity) or _as_chosen(entry, choices.overrides)
             if isinstance(found, Problem):
                 known[identity] = found
+            elif entry.model_share and entry.problem.kind == "moe" and not choices.kind:
+                source.note(f"expert layers are tuned whole only in {', '.join(LAYER_DTYPES)}")
+                continue
             if isinstance(found, Problem) and entry.per_token:
                 tokens = choices.tokens or DEFAULT_TOKENS
                 for count in tokens:
@@ -153,7 +160,9 @@ def _as_chosen(entry: Entry, overrides: Mapping[str, Any]) -> Problem | Skip:
     if precision.scales == "block" and dtype.name != precision.dtype:
         precision = replace(precision, scales=None)
     if dtype.is_fp8:
-        typed |= {n: overrides.get(n, getattr(precision, n)) for n in ("scales", "fast_accum")}
+        typed |= {n: overrides.get(n, getattr(precision, n)) for n in _FP8_OPTIONS}
+        if entry.model_share and problem.kind == "moe":
+            typed["scales"] = _LAYER_SCALES.get(typed["scales"], typed["scales"])
     try:
         return problem if typed == {"dtype": problem.dtype} else replace(problem, **typed)
     except TiletuneError as error:

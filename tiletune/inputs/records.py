@@ -12,8 +12,8 @@ from tiletune.inputs.entry import Entry, Skip, from_blas
 from tiletune.inputs.precision import (
     Precision,
     dtype_name,
-    note_other_types,
     of_operands,
+    with_other_types,
 )
 from tiletune.inputs.routines import parse_routine
 from tiletune.inputs.source import Source, located
@@ -31,6 +31,7 @@ _TRIANGLE = {
 }
 _CUTLASS = re.compile("[nt]{3}")  # of A, B and D; t is row-major
 _SCALE_WORDS = {"rowwise": "row", "perrow": "row", "tensorwise": "tensor", "pertensor": "tensor"}
+_SCALE_WORDS |= {key(name): name for name in SCALES} | {"blockwise": "block"}
 
 
 def read_record(source: Source, place: str, record: Record, mark: str | None = ".") -> Entry | Skip:
@@ -42,6 +43,9 @@ def read_record(source: Source, place: str, record: Record, mark: str | None = "
         if routine.dtype and "dtype_b" not in given:
             given.setdefault("dtype", routine.dtype)
         given["problem"] = routine.name
+    if key(str(given.get("problem"))) == "moe" and "top_k" not in record:
+        source.note("without a top_k column, moe only names a product, and is no whole layer")
+        given.setdefault("name", given.pop("problem"))
     per_token = not {"m", "shape", "sizes"} & record.keys()
     with located(place):
         problem = _problem(source, {"m": 1} | given if per_token else given, mark)
@@ -82,6 +86,10 @@ def _problem(source: Source, given: dict[str, Any], mark: str | None) -> Problem
         return _fold(replace(Problem.trmm(m, n, **options), k=k), given)
     if counts := options.get("expert_counts"):
         options.setdefault("groups", len(counts[0]))
+    if kind == "moe":
+        options["top_k"] = whole(given.get("top_k"), "top_k", mark)
+        options["activation"] = plain(given.get("activation", "")) or None
+        return Problem(kind, m, n, k, **options)
     if kind == "grouped" or options.get("groups", 1) > 1:
         kind = kind or "grouped"
     else:
@@ -161,12 +169,11 @@ def _precision(source: Source, given: Record) -> Precision:
     scales = key(str(given.get("scales", "")))
     scales = _SCALE_WORDS.get(scales, scales)
     if scales not in SCALES and re.search(r"block|group|mx|vec|\dx\d", scales):
-        return Precision(obstacle="block scales are unsupported")
+        return Precision(obstacle=f"block scales ({label(given['scales'])}) are unsupported")
     if scales:
         require_choice("scales", scales, SCALES)
     fast = flag(given.get("fast_accum", False), "fast_accum")
     if (a := given.get("dtype", given.get("dtype_b"))) is None:
         return Precision(None, scales or None, fast)
     precision = of_operands(a, given.get("dtype_b", a), scales or None, fast)
-    note_other_types(source, precision, given.get("output"), given.get("accumulator"))
-    return precision
+    return with_other_types(source, precision, given.get("output"), given.get("accumulator"))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tiletune.errors import TiletuneError
 from tiletune.inputs.entry import Entry, Skip, from_blas
-from tiletune.inputs.precision import Precision, note_other_types, of_operands
+from tiletune.inputs.precision import Precision, of_operands, with_other_types
 from tiletune.inputs.source import Source, located
 from tiletune.inputs.values import label
 
@@ -72,5 +72,7 @@ def _entry(source: Source, place: str, operator: str, types: str, arguments: str
     precision = of_operands(names[0], names[:2][-1], scales)
     if call["rest"]:
         precision = Precision(obstacle=f"the signature has the unknown part {label(call['rest'])}")
-    note_other_types(source, precision, names[2] if len(names) > 2 else None)
+    if operator.lower() == "scaledgemm" and scales == "tensor":
+        source.note("rw_0 is read as tensor scales; PyTorch logs block scales alike: see --scales")
+    precision = with_other_types(source, precision, names[2] if len(names) > 2 else None)
     return Entry(place, problem, precision)

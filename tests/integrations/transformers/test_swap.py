@@ -17,6 +17,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
 from cpu_bundle import cpu_table, launches  # noqa: E402
+from cpu_layers import layer_table  # noqa: E402
 from safetensors.torch import load_model, save_model  # noqa: E402
 from tiny_models import tiny_model  # noqa: E402
 from torch import nn  # noqa: E402
@@ -101,10 +102,12 @@ def test_everything_that_is_tuned_for_a_model_is_run(monkeypatch, tmp_path, kind
     model = tiny_model(kind, torch.bfloat16)
     (tmp_path / "config.json").write_text(model.config.to_json_string(use_diff=False))
     tuned = read_problems([tmp_path], Choices(tokens=(TOKENS.numel(),))).problems
-    table = cpu_table(monkeypatch, tuned)
+    table = layer_table(monkeypatch, tuned)
     with warnings.catch_warnings(action="error"):
         table.swap(model)
-    assert set(launched_by(table, model)) == set(tuned)
+    whole = kind in ("qwen3_moe", "deepseek_v3")  # the others store their experts as [k,n]
+    unused = "grouped" if whole else "moe"
+    assert set(launched_by(table, model)) == {each for each in tuned if each.kind != unused}
 
 
 def test_latent_attention_has_q_a_first_and_never_joins_a_full_q(table):

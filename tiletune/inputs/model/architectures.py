@@ -11,6 +11,8 @@ class Architecture:
     Attributes:
         qkv_bias, o_bias, mlp_bias, head_bias: Whether there is a bias, or the key that says so.
         output_gate: Whether the query projection also yields a gate for the attention's output.
+        expert_bias: Whether the routed experts have biases.
+        expert_activation: Theirs, where `hidden_act` does not decide it.
         transposed: Which weights are stored as `[k,n]`: "experts", "layers" or none.
         modules: The name of the list of layers, and those of qkv, o, up and down within a layer.
             Three names in qkv or two in up are separate weights, and a `+` marks a fused gate.
@@ -22,6 +24,8 @@ class Architecture:
     mlp_bias: bool | str = False
     head_bias: bool = False
     output_gate: bool = False
+    expert_bias: bool = False
+    expert_activation: str | None = None
     transposed: str = ""
     modules: str = (
         "model.layers self_attn.q_proj,k_proj,v_proj self_attn.o_proj mlp.gate_proj,up_proj "
@@ -103,9 +107,9 @@ KNOWN = {
     "gemma3": _USUAL.given(
         head_dim=256, num_attention_heads=8, num_key_value_heads=4, vocab_size=262208
     ),
-    "gpt_oss": Architecture(transposed="experts").given(
-        head_dim=64, num_key_value_heads=8, num_experts=128, attention_bias=True
-    ),
+    "gpt_oss": Architecture(
+        transposed="experts", expert_bias=True, expert_activation="swiglu_oai"
+    ).given(head_dim=64, num_key_value_heads=8, num_experts=128, attention_bias=True),
     "llama4": Architecture(transposed="experts").given(
         head_dim=128,
         num_key_value_heads=8,

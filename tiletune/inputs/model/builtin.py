@@ -13,10 +13,13 @@ from tiletune.inputs.model import size_keys
 from tiletune.inputs.model.architectures import GENERIC, KNOWN, MISLEADING, Architecture
 from tiletune.inputs.model.linear import SPLITS, Linear
 from tiletune.inputs.model.settings import NotUnderstood, Settings
-from tiletune.inputs.values import label, plain, whole
+from tiletune.inputs.values import key, label, plain, whole
 
 _ATTENTION = re.compile(r"(?:(?:full|sliding|chunked|global|local)_)?attention")
 _MIXER_KEYS = re.compile(r"mamba|linear_|conv|ssm")
+_ACTIVATIONS = {"gelu": "gelu", **dict.fromkeys(("silu", "swish", "swiglu"), "silu")}
+_ACTIVATIONS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh")
+_OAI_LIMIT = 7
 _NEEDS_EXTRA = "only Transformers can tell the sizes"
 
 
@@ -130,12 +133,22 @@ def _experts(settings: Settings, arch: Architecture, hidden: int) -> Iterator[Li
     if top_k > experts:
         raise TiletuneError(f"a token goes to {top_k} of {experts} experts; correct one of them")
     width = settings.optional("moe_intermediate_size") or settings.size("intermediate_size")
-    for role, n, k in (("gate_up", 2 * width, hidden), ("down", hidden, width)):
-        yield _linear(f"mlp.experts.{role}_proj", role, n, k, experts=experts, top_k=top_k)
+    routed = {"experts": experts, "top_k": top_k, "bias": arch.expert_bias}
+    up = _linear("mlp.experts.gate_up_proj", "gate_up", 2 * width, hidden, **routed)
+    yield replace(up, activation=_expert_activation(settings, arch))
+    yield _linear("mlp.experts.down_proj", "down", hidden, width, **routed)
     copies = settings.optional("n_shared_experts") or 0
     if shared := settings.optional("shared_expert_intermediate_size") or copies * width:
         for linear in _block(settings, arch, shared):
             yield replace(linear, path=linear.path.replace("mlp.", "mlp.shared_experts."))
+
+
+def _expert_activation(settings: Settings, arch: Architecture) -> str | None:
+    """None if it is unknown, or has another clamp than the kernels'."""
+    limit = settings.values.get(key("swiglu_limit"))
+    if arch.expert_activation:
+        return arch.expert_activation if limit in (None, _OAI_LIMIT) else None
+    return None if limit else _ACTIVATIONS.get(plain(settings.get("hidden_act") or "silu"))
 
 
 def _mixers(settings: Settings) -> list[str]:

@@ -24,6 +24,7 @@ class Linear:
         role: A key of `SPLITS`, or else a short name for it.
         transposed: Whether it is stored as `[k,n]`, not as `[n,k]`.
         experts, top_k: The number of routed experts, and how many of them a token goes to.
+        activation: Of the gate and up weights of routed experts, if a `moe` problem has it.
         batch: The number of stacked weights that every token goes through.
         heads: The attention heads, which must stay whole when they are divided.
         kv_rows, kv_heads: The part of n that belongs to key-value heads, and their number.
@@ -38,6 +39,7 @@ class Linear:
     transposed: bool = False
     experts: int | None = None
     top_k: int = 1
+    activation: str | None = None
     batch: int = 1
     heads: int | None = None
     kv_rows: int = 0

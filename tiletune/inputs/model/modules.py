@@ -112,7 +112,12 @@ def _stack(model: Any, module: Any, linear: Linear, shape: tuple[int, ...]) -> L
     top_k = top_k or _count(model.modules(), "top_k")
     if not top_k or top_k > count:
         return Skip("the experts", f"num_experts_per_tok must be from 1 to {count}; correct it")
-    return replace(linear, experts=count, top_k=top_k)
+    linear = replace(linear, experts=count, top_k=top_k, bias=getattr(module, "has_bias", False))
+    if not linear.path.endswith(".gate_up_proj"):
+        return linear
+    from tiletune.integrations.transformers.gates import find_activation  # it needs PyTorch
+
+    return replace(linear, activation=find_activation(module, n, "cpu"))
 
 
 def _count(owners: Any, *names: str) -> int | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tiletune.inputs.entry import Entry, Skip
 from tiletune.inputs.model.linear import Linear, Sharding
 from tiletune.inputs.precision import Precision
-from tiletune.space.problem import Problem
+from tiletune.space.problem import MOST_TOP_K, Problem
 
 # Projections of one input that engines run as one product, with their rows in this order.
 _JOINS = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up"), "qkv_a": ("q_a", "kv_a")}
@@ -43,6 +43,27 @@ def list_products(
             weight=len(flops),
         )
         yield Entry(name, problem, precision, per_token=True, model_share=sum(flops) / total)
+    for (problem, precision), flops in _expert_layers(linears, precision_of, sharding).items():
+        problem = replace(problem, name="moe", weight=len(flops))
+        yield Entry("moe", problem, precision, per_token=True, model_share=sum(flops) / total)
+
+
+def _expert_layers(
+    linears: Sequence[Linear], precision_of: Callable[[Linear], Precision], sharding: Sharding
+) -> dict[tuple[Problem, Precision], list[int]]:
+    """Each kind of gated expert layer as one problem, with the operations of each such layer."""
+    downs = {x.path.rpartition(".")[0]: x for x in linears if x.experts and x.role == "down"}
+    found: dict[tuple[Problem, Precision], list[int]] = defaultdict(list)
+    for up in linears:
+        down = downs.get(up.path.rpartition(".")[0])
+        if not (up.role == "gate_up" and up.activation and down and up.top_k <= MOST_TOP_K):
+            continue
+        part = sharding.shard(up)
+        if part and part.experts and up.k == down.n and precision_of(up) == precision_of(down):
+            sizes = 1, part.k, part.n // 2, part.experts, part.top_k
+            problem = Problem.moe(*sizes, activation=up.activation, bias=up.bias)
+            found[problem, precision_of(up)].append(up.flops + down.flops)
+    return found
 
 
 def _join(

@@ -57,7 +57,8 @@ class Quantization:
         """The output head is quantized only where the checkpoint names it."""
         usual = self._experts if linear.experts else self._dense
         usual = self._head if linear.role == "lm_head" else usual
-        return self._exempt.find(linear) or self._targeted.find(linear) or usual
+        found = self._exempt.find(linear) or self._targeted.find(linear) or usual
+        return replace(found, out_dtype="f16") if self._plain.dtype == "f16" else found
 
     def _targets(self, scheme: Settings) -> Iterator[tuple[Any, Precision]]:
         for group in _section(scheme.get("config_groups") or {}, "config_groups").given.values():
@@ -120,9 +121,10 @@ class Quantization:
         a = _section(activations, "input_activations")
         if other := next((x for x in map(_number, (b, a)) if x != "float8"), None):
             return Precision(obstacle=f"{other} quantization is unsupported")
-        strategies = {plain(operand.get("strategy") or "tensor") for operand in (a, b)}
-        if strategies <= {"tensor", "channel", "token"}:
-            return of_operands("e4m3", "e4m3", "tensor" if strategies == {"tensor"} else "row")
+        strategies = [plain(operand.get("strategy") or "tensor") for operand in (a, b)]
+        if set(strategies) <= {"tensor", "channel", "token"}:
+            each = ("tensor" if strategy == "tensor" else "row" for strategy in strategies)
+            return of_operands("e4m3", "e4m3", "_".join(dict.fromkeys(each)))
         return _block_scaled(b.get("block_structure") or f"groups of {b.get('group_size')}")
 
     def _weight_only(self, weight_format: str) -> Precision:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tiletune.integrations.transformers.gates import find_activation
 from tiletune.integrations.transformers.replacement import Random, Replacement
 from tiletune.serving.dispatcher import Dispatcher
 from tiletune.serving.pytorch import infer_problem, moe_fallback, operators
 from tiletune.serving.pytorch.moe_call import MoeCall
-from tiletune.serving.pytorch.moe_fallback import activate, sort_by_expert
+from tiletune.serving.pytorch.moe_fallback import sort_by_expert
 from tiletune.space.problem import Problem
-from tiletune.space.tensors import ACTIVATIONS
 
 
 class _Experts(Replacement):
@@ -95,7 +95,10 @@ class ExpertLayer(RoutedExperts):
 
     def __init__(self, dispatcher: Dispatcher | None, module: nn.Module) -> None:
         super().__init__(dispatcher, module)
-        self.activation = _find_activation(module) if module.has_gate else None
+        up = self.weights()[0]
+        self.activation = (
+            find_activation(module, up.shape[2], up.device) if module.has_gate else None
+        )
 
     def problems(self) -> list[list[Problem]]:
         """Their top_k is arbitrary too, since only a call tells it."""
@@ -179,21 +182,6 @@ class InputScaledMoe(_Experts):
         rows = self.gated_mlp(rows, offsets, module.experts.act_fn)
         routed = rows[places].unflatten(0, top_k_index.shape).sum(1)
         return module.shared_expert(x) + routed, logits
-
-
-@torch.no_grad()
-def _find_activation(module: Any) -> str | None:
-    """Tries the module's gate on small and large numbers; a name would not show a clamp."""
-    width = module.gate_up_proj.shape[2 if module.is_transposed else 1]
-    numbers = torch.arange(3 * width, dtype=torch.float32, device=module.gate_up_proj.device)
-    both = numbers.sin().view(3, width) * numbers.new_tensor([[3], [30], [1000]])
-    try:
-        gated = module._apply_gate(both.clone())
-        return next(
-            (x for x in ACTIVATIONS if torch.allclose(gated, activate(both, x), 2e-5, 2e-5)), None
-        )
-    except Exception:  # the module's code may raise anything
-        return None
 
 
 def _names(module: Any) -> tuple[str, str]:
