@@ -133,9 +133,11 @@ def test_a_compiled_function_runs_the_kernels(table):
 @torch.no_grad()
 def test_a_swap_runs_expert_layers_whole(table):
     pytest.importorskip("transformers")
-    from tiny_models import tiny_model
+    from tiny_models import tiny_config, tiny_model
 
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "num_local_experts": 8}
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 128}
+    counts = {"num_experts", "num_local_experts"} & tiny_config("qwen3_moe").to_dict().keys()
+    sizes |= dict.fromkeys(counts, 8)
     model = tiny_model("qwen3_moe", torch.bfloat16, **sizes).to(DEVICE)
     experts = model.model.layers[0].mlp.experts
     assert experts.down_proj.shape == (8, 256, 128)

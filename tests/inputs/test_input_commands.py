@@ -54,8 +54,12 @@ def test_a_model_gives_dense_and_grouped_problems_to_one_run(asked, tmp_path):
     problems, remarks = asked(words)
     listed = read(SPARSE | {"vocab_size": 1024}, tokens=(1, 16), tp=2, ep=2).problems
     assert problems == [each for each in listed if each.kind != "moe"]
-    assert sum("moe" in line for line in remarks) == 1
-    assert "cover 100%" in remarks[-1]
+    assert (
+        remarks.count("Skipped")
+        == remarks.count("Skipped moe: no kernel runs the layer whole")
+        == 1
+    )
+    assert "cover 100%" in remarks
     assert asked(f"{words} --problem grouped --dtype bf16")[0] == [
         Problem.experts(m, n, k, 2) for n, k in ((384, 512), (512, 192)) for m in (2, 32)
     ]

@@ -94,4 +94,4 @@ def test_models(shared, name, dense, routed, experts, chosen):
     reading = read_problems([shared / "inputs" / name], Choices((16,), overrides=overrides))
     assert set(reading.problems) == {gemm(16, n, k) for n, k in dense} | {
         Problem.experts(16 * chosen, n, k, experts) for n, k in routed
-    } | {Problem.moe(16, *routed[1], experts, chosen)}
+    } | {Problem.moe(16, *down, experts, chosen) for down in routed[1:]}

@@ -70,7 +70,7 @@ class Estimator:
             for each in (timing.problem, problem)
         )
         verified = here.items() & self._launched[timing.signature]
-        changes = (verified - there.items(), set(), verified)
+        changes = (verified - there.items(), None, verified)
         launches = (config.changed(dict(each)) if each else config for each in changes)
         return next((each for each in launches if self._tuned.allows(each, problem)), None)
 

@@ -118,10 +118,10 @@ class ExpertLayer(RoutedExperts):
         w13, w2 = module.gate_up_proj, module.down_proj
         if module.is_transposed:
             w13, w2 = w13.transpose(1, 2), w2.transpose(1, 2)
-        biases = (
-            (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None,) * 2
-        )
-        return MoeCall(x, w13, w2, ids, shares, None, None, *biases, str(self.activation), False)
+        up_bias = module.gate_up_proj_bias if module.has_bias else None
+        down_bias = module.down_proj_bias if module.has_bias else None
+        tensors = x, w13, w2, ids, shares, None, None, up_bias, down_bias
+        return MoeCall(*tensors, str(self.activation), False)
 
 
 class BatchedExperts(_Experts):

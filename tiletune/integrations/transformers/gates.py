@@ -10,7 +10,6 @@ from tiletune.space.tensors import ACTIVATIONS
 _TOLERANCE = 2e-5  # the two GELUs differ by 20 times as much
 
 
-@torch.no_grad()
 def find_activation(experts: Any, columns: int, device: torch.device | str) -> str | None:
     """Returns the activation by its name in `Problem.moe`, or None if the kernels lack it.
 

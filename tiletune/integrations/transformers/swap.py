@@ -201,7 +201,11 @@ class _Planner:
                 return "its weights are not loaded"
         # All plain Linear layers run the same code. Any other module may have settings of its own.
         plain = type(module) is nn.Linear
-        kind = (module.weight.dtype, module.bias is None) if plain else (module, type(replacement))
+        kind = (
+            (module.weight.dtype, module.bias is None)
+            if plain
+            else (module, type(replacement).__name__)
+        )
         if kind not in self._differences:
             self._differences[kind] = find_difference(replacement)
         return self._differences[kind]

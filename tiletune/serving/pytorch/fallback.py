@@ -74,7 +74,8 @@ def _block_scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> 
     if rows := -m % 4:
         a = pad(a.view(torch.uint8), (0, 0, 0, rows)).view(a.dtype)
         scale_a = pad(scale_a, (0, 0, 0, rows))
-    both = (s.new_empty_strided(s.shape, (1, len(s))).copy_(s) for s in (scale_a, scale_b))
+    wide = scale_a.float(), scale_b.float()
+    both = (each.new_empty_strided(each.shape, (1, len(each))).copy_(each) for each in wide)
     return torch._scaled_mm(a, b, *both, out_dtype=torch.bfloat16)[:m]
 
 
