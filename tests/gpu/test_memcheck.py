@@ -1,4 +1,4 @@
-"""compute-sanitizer on one `wgmma` kernel of each structure. Run as a script, it launches them."""
+"""compute-sanitizer on one of our kernels of each structure. Run as a script, it launches them."""
 
 import os
 import shutil
@@ -7,7 +7,13 @@ import sys
 
 import pytest
 from harness import build
-from samples import SHORT_TILES, awkward_problems, dynamic_scheduler_configs, sample_configs
+from samples import (
+    SHORT_TILES,
+    awkward_layers,
+    awkward_problems,
+    dynamic_scheduler_configs,
+    sample_configs,
+)
 
 from tiletune.runner.device import find_device
 from tiletune.runner.driver import Memory
@@ -26,6 +32,13 @@ def structures():
             ending = (c.problem, c.exchange, c.staged_store, c.split_k > 1, c.partials_in_stages)
             for structure in (loop, ending):
                 found.setdefault(structure, (problem.row_major, c))
+            if problem.scales == "block":
+                found.setdefault(("block", *ending, c.consumers), (problem.row_major, c))
+    for problem in awkward_layers():
+        for c in sample_configs(FAMILIES["moe"], problem, target, 24):
+            found.setdefault((problem, c.gather, c.sort), (problem, c))
+            found.setdefault((c.block_scales, c.up_schedule, c.cluster_m), (problem, c))
+            found.setdefault((c.down_schedule, c.staged_store, c.persistent), (problem, c))
     dynamic = [(SHORT_TILES, c) for c in dynamic_scheduler_configs(SHORT_TILES, target)]
     return list(dict.fromkeys([*found.values(), *dynamic]))
 

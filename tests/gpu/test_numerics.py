@@ -18,7 +18,7 @@ PROBLEMS = list(awkward_problems())
 SAMPLES = int(os.environ.get("TILETUNE_TEST_SAMPLES", "2"))
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=[name for name in FAMILIES if name != "moe"])
 def kernels(request):
     """Gives a problem's sampled configurations with their builds, and skips if it has none."""
     target = find_machine().target

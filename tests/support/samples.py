@@ -78,6 +78,13 @@ def awkward_problems():
             yield Problem.trmm(131, 259, dtype=dtype, **options)
 
 
+def awkward_layers():
+    yield Problem.moe(5, 272, 208, 7, 3)
+    yield Problem.moe(301, 272, 208, 7, 3, dtype="f16", activation="swiglu_oai", bias=True)
+    yield Problem.moe(5, 400, 224, 40, 9, dtype="e4m3", scales="row", activation="gelu")
+    yield Problem.moe(301, 400, 224, 7, 3, dtype="e4m3", scales="block")
+
+
 def sample_configs(family, problem, target, count):
     """Fewer, or none, where the family has no more for the problem."""
     space = enumerate_space(family, problem, target)
