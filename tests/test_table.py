@@ -61,7 +61,7 @@ def test_what_is_no_table_of_winners_is_refused(folder, tmp_path):
     pq.write_table(pa.table({"m": [1]}), tmp_path / "foreign")
     (tmp_path / "cut").write_bytes((folder / "best.parquet").read_bytes()[:500])
     for path, complaint in {
-        tmp_path / "new": "format version 9, and this tiletune reads up to 1; upgrade",
+        tmp_path / "new": "format version 9, and this tiletune reads up to 2; upgrade",
         tmp_path / "foreign": "give a table that tiletune wrote",
         tmp_path / "cut": "no readable Parquet file",
         tmp_path / "absent": "does not exist",

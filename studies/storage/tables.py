@@ -1,7 +1,7 @@
 """The Parquet tables of a run. docs/tables.md is the reference for their columns."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -78,13 +78,13 @@ def best_table(histories: Sequence[History]) -> pa.Table:
             row["speedup"] = history.final.comparison.speedup(winner.result)
             row["baseline_faster"] = row["speedup"] < 1
         rows.append(row)
-    return _table(rows, _BEST, _environment(histories))
+    return _table(rows, _BEST, _environment(histories), _problems(histories))
 
 
 def trials_table(histories: Sequence[History]) -> pa.Table:
     """A row for each trial, failures included."""
     rows = [_trial_row(history, trial) for history in histories for trial in history.trials]
-    return _table(rows, _TRIALS, _environment(histories))
+    return _table(rows, _TRIALS, _environment(histories), _problems(histories))
 
 
 def earlier_table(histories: Sequence[History]) -> pa.Table:
@@ -95,7 +95,8 @@ def earlier_table(histories: Sequence[History]) -> pa.Table:
         for old in history.earlier
         for trial in old.trials
     ]
-    return _table(rows, [*_columns((_TEXT, "environment")), *_TRIALS], _environment(histories))
+    extra = [*_columns((_TEXT, "environment")), *_TRIALS]
+    return _table(rows, extra, _environment(histories), _problems(histories))
 
 
 def predicted_table(
@@ -107,7 +108,7 @@ def predicted_table(
         | {"measured": False, "target_hash": kernel.kernel_hash}
         for problem, kernel in choices.items()
     ]
-    return _table(rows, _BEST, environment)
+    return _table(rows, _BEST, environment, choices)
 
 
 def write_table(table: pa.Table, path: Path) -> None:
@@ -122,6 +123,10 @@ def write_tables(histories: Sequence[History], folder: Path) -> None:
         write_table(earlier_table(histories), folder / table_format.EARLIER_FILE)
     write_table(trials_table(histories), folder / table_format.TRIALS_FILE)
     write_table(best_table(histories), folder / table_format.BEST_FILE)
+
+
+def _problems(histories: Sequence[History]) -> list[Problem]:
+    return [history.problem for history in histories if history.trials or history.earlier]
 
 
 def _environment(histories: Sequence[History]) -> Mapping[str, str]:
@@ -148,7 +153,12 @@ def _trial_row(history: History, trial: TrialRecord) -> Row:
     return row
 
 
-def _table(rows: list[Row], extra: list[pa.Field], environment: Mapping[str, str]) -> pa.Table:
+def _table(
+    rows: list[Row],
+    extra: list[pa.Field],
+    environment: Mapping[str, str],
+    problems: Iterable[Problem],
+) -> pa.Table:
     """Each family brings its own axes; a row has nulls for those of the others."""
     types: dict[str, set[str]] = {}
     for row in rows:
@@ -158,9 +168,8 @@ def _table(rows: list[Row], extra: list[pa.Field], environment: Mapping[str, str
     for row in rows:  # an axis whose values are of several types is text
         for name, value in row["axes"].items():
             row[name] = str(value) if axes[name] is _TEXT and value is not None else value
-    problems = {tuple(row[column.name] for column in _PROBLEM): row for row in rows}.values()
     metadata = {
-        table_format.VERSION_KEY: str(table_format.version_for(map(Problem.from_row, problems))),
+        table_format.VERSION_KEY: str(table_format.version_for(problems)),
         "tiletune.version": tiletune.__version__,
         table_format.ENVIRONMENT_KEY: json.dumps(environment),
     }
