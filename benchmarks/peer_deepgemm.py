@@ -10,6 +10,10 @@ from torch_views import tensor_of
 from tiletune.runner.bench import Bench
 from tiletune.space.workload import routings
 
+# The sizes that are compiled in, and whether launches overlap. This wheel's default, no sizes,
+# is up to three times slower on some shapes.
+DENSE_SETTINGS = [("nk", False), ("nk", True), ("", False)]
+
 
 def _round_up(count: int, step: int) -> int:
     return -(-count // step) * step
@@ -25,12 +29,12 @@ def _by_columns(scales: torch.Tensor) -> torch.Tensor:
 def contenders(bench: Bench) -> dict[str, Callable[[int], Callable[[], torch.Tensor]]]:
     """For each layout, a function that runs an iteration and returns a getter of the output."""
     if not bench.problem.has_experts:
-        return {"dense": _dense(bench)}
+        return {f"dense {dims}, {pdl}": _dense(bench, dims, pdl) for dims, pdl in DENSE_SETTINGS}
     found = {f"contiguous {step}": _grouped(bench, step, masked=False) for step in (64, 128)}
     return found | {"masked": _grouped(bench, 128, masked=True)}
 
 
-def _dense(bench: Bench):
+def _dense(bench: Bench, compiled_dims: str, pdl: bool):
     @cache
     def arguments(iteration: int):
         a, scale_a, b, scale_b, d = (
@@ -40,7 +44,9 @@ def _dense(bench: Bench):
         return (a, _by_columns(scale_a)), (b.t(), scale_b), d
 
     def run(iteration: int):
-        deep_gemm.fp8_gemm_nt(*arguments(iteration))
+        deep_gemm.set_pdl(pdl)
+        deep_gemm.fp8_gemm_nt(*arguments(iteration), compiled_dims=compiled_dims)
+        deep_gemm.set_pdl(False)
         return lambda: arguments(iteration)[2]
 
     return run
@@ -74,7 +80,7 @@ def _grouped(bench: Bench, step: int, masked: bool):
     def run(iteration: int):
         places, *rest = arguments(iteration)
         if masked:
-            deep_gemm.m_grouped_fp8_gemm_nt_masked(*rest, -(-problem.m // problem.groups))
+            deep_gemm.fp8_m_grouped_gemm_nt_masked(*rest, -(-problem.m // problem.groups))
         else:
             deep_gemm.set_mk_alignment_for_contiguous_layout(step)
             deep_gemm.m_grouped_fp8_gemm_nt_contiguous(*rest)
