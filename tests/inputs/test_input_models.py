@@ -24,6 +24,11 @@ def layers(config, *fields, **options):
     return {p.name: tuple(getattr(p, f) for f in fields or ("n", "k", "weight")) for p in problems}
 
 
+def test_a_classifier_has_no_output_head():
+    classifier = DENSE | {"architectures": ["LlamaForSequenceClassification"]}
+    assert set(layers(DENSE)) - set(layers(classifier)) == {"lm_head"}
+
+
 def test_a_dense_model():
     assert layers(DENSE) == {
         "qkv": (768, 512, 6),

@@ -4,6 +4,7 @@ Two readers can list a model's weights. The built-in one is quick, and knows few
 Transformers knows most, but is optional and takes seconds to import.
 """
 
+import re
 from collections.abc import Iterator
 
 from tiletune import limits
@@ -18,6 +19,7 @@ from tiletune.inputs.model.settings import NotUnderstood, Settings, find_setting
 from tiletune.inputs.source import Source
 
 NAME = "a model's configuration"
+_CLASSIFIER = re.compile("For(SequenceClassification|TokenClassification|RewardModel)")
 
 
 def recognises(source: Source) -> bool:
@@ -36,6 +38,9 @@ def read(source: Source, sharding: Sharding) -> Iterator[Entry | Skip]:
     if any(linear.role == "cross_k" for linear in linears):
         source.note("only the decoder is read, and its cross-attention is listed with m = tokens")
     source.has_unknown_weights = len(linears) < len(found)
+    if _CLASSIFIER.search(str(settings.get("architectures"))):
+        source.note("the model is a classifier, so no lm_head is listed")
+        linears = [linear for linear in linears if linear.role != "lm_head"]
     yield from list_products(linears, quantization.of, sharding)
     yield from (each for each in found if isinstance(each, Skip))
 

@@ -36,6 +36,8 @@ class Quantization:
         self._plain = of_operands(dtype, dtype)
         given = settings.get("quantization_config") or _side_file(source) or {}
         scheme = _section(given, "quantization_config")
+        if "sparse-24" in str(scheme.get("sparsity_config")):
+            source.note("2:4 sparsity is not served; the weights are listed as dense")
         targets = list(self._targets(scheme))
         exempt = (each for name in _EXEMPTIONS for each in scheme.listed(name) or ())
         self._exempt = ModulePatterns((each, self._plain) for each in exempt)

@@ -17,7 +17,7 @@ _HARMLESS = re.compile(
 )
 _STRUCTURAL = re.compile(
     r"expert|moe|lora|rank|intermediate|ffn|_ff_|mlp|head|hidden|latent|mamba|ssm|linear|block"
-    r"|gat(e|ing)|glu|share|_eq_|expan|cross|bias|adapter|_proj|hybrid|mla"
+    r"|gat(e|ing)|glu|share|_eq_|expan|cross|bias|adapter|_proj|hybrid|mla|draft"
 )
 _MOST_SHOWN = 8
 
