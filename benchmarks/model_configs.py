@@ -80,7 +80,7 @@ def held_parameters(model):
 
 def listed_parameters(reading):
     sizes = Counter()
-    for p in reading.problems:
+    for p in (each for each in reading.problems if each.kind != "moe"):  # its products are listed
         sizes[p.k] += p.n * p.k * (p.groups or p.batch) * int(p.weight)
     return sizes
 

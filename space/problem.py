@@ -169,6 +169,8 @@ class Problem:
         normal |= {key: _finite(key, getattr(self, key)) for key in ("alpha", "beta", "weight")}
         if normal["weight"] < 0:
             raise TiletuneError(f"weight is {self.weight!r}; it must be 0 or more")
+        if not isinstance(self.name, str | None):
+            raise TiletuneError(f"name is {self.name!r}; give it as text")
         flags = ("bias", "trans", "conj", "fast_accum")
         normal |= {key: bool(getattr(self, key)) for key in flags}
         normal["sizes"] = tuple(map(_group_size, self.sizes))

@@ -44,7 +44,7 @@ def test_a_sample_reaches_every_class_type_and_problem():
     cases = sample(FAMILIES["cutlass2x"], 160, 0, archs=("sm70", "sm90"), dtypes=DTYPES)
     assert {case.config.core for case in cases} == {"simt", "wmma", "volta", "mma"}
     assert {case.problem.dtype for case in cases} == set(DTYPES)
-    assert {case.problem.kind for case in cases} == set(KINDS)
+    assert {case.problem.kind for case in cases} == set(FAMILIES["cutlass2x"].kinds)
     assert all(case.problem.n % 32 for case in cases)
 
 

@@ -128,7 +128,7 @@ def test_any_damaged_or_missing_file_is_named(bundle):
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"format_version": 2}, "format version 2, and this tiletune reads up to 1; upgrade"),
+        ({"format_version": 9}, "format version 9, and this tiletune reads up to 2; upgrade"),
         ({"sha256": {}}, "does not list best.parquet"),
         ({"sha256": {"../best.parquet": ""}}, "no file of a bundle"),
         ({"sha256": []}, "not a bundle's manifest"),
@@ -146,7 +146,7 @@ def test_the_c_library_checks_what_it_reads_by_itself(bundle):
     text = file.read_bytes()
     body = text[text.index(b"\n") :] + b"plan 1 2 1 99 - 0 0 0 0 0 0 0 0\n"
     for content, complaint in (
-        (text.replace(b"tiletune 1", b"tiletune 2"), "format version 2, and this library reads 1"),
+        (text.replace(b"tiletune 1", b"tiletune 9"), "format version 9, and this library reads 2"),
         (text.replace(b" 512 ", b" 513 "), "dispatch.txt is damaged"),
         (b"tiletune 1 %d" % zlib.adler32(body) + body, "dispatch.txt is damaged"),
         (b"", "missing, empty or unreadable"),

@@ -249,7 +249,7 @@ class WgmmaConfig(Config):
 
     @property
     def early_tokens(self) -> int:
-        """The tokens whose block scales a consumer reads ahead, into the registers that are left."""
+        """The tokens whose block scales a consumer reads ahead, into its spare registers."""
         limit = self.register_limit if self.register_split else _EVEN_REGISTERS[self.consumers]
         return FEWEST_EARLY_TOKENS + max(0, limit - self.registers - 4) // 2 * 8
 

@@ -72,7 +72,7 @@ def test_a_recording_holds_the_whole_study(recorded, tmp_path):
         (b"plain", "damaged"),
         (lzma.compress(b'{"format_version": 1, "studies": [{}]}'), "damaged"),
         (lzma.compress(b'{"format_version": 1, "studies": []}')[:-9], "damaged"),
-        (lzma.compress(b'{"format_version": 2}'), "format version 2"),
+        (lzma.compress(b'{"format_version": 9}'), "format version 9"),
     ],
 )
 def test_a_bad_recording_is_refused(tmp_path, content, complaint):

@@ -8,7 +8,7 @@ from fit_cost import FITTING
 from record import RECORDINGS, STUDIES
 from search_quality import curve, effort, replayed
 
-from tiletune.space.problem import KINDS
+from tiletune.space.problem import PRODUCT_KINDS
 from tiletune.studies.storage.archive import SUFFIX, load_histories
 
 
@@ -33,7 +33,7 @@ def test_the_early_stop_saves_half_of_the_trials_and_loses_under_a_percent(histo
     assert statistics.geometric_mean(slowdowns) < 1.01
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", PRODUCT_KINDS)
 @pytest.mark.parametrize(("trials", "share"), [(16, 0.98), (32, 0.99)])
 @pytest.mark.slow
 def test_a_few_trials_come_near_the_best(histories, kind, trials, share):
