@@ -2,7 +2,7 @@
 
 python benchmarks/model_speed.py [MODEL...] [--quick | --only-time] [--out DIR]
 
-After the timed default run, its winners are timed in turns with those of a run with 800
+After the timed default run, its winners are timed alternately with those of a run with 800
 trials, and with those of another seed. With --quick, only with those of a run of 80 trials.
 """
 
@@ -57,7 +57,7 @@ def is_steady(ratio: float) -> bool:
 
 
 def ratios(ours: dict[Problem, Config], theirs: dict[Problem, Config]) -> list[float]:
-    """Return our time over theirs for each problem, timed in turns. Print those far apart."""
+    """Return our time over theirs for each problem, timed alternately. Print those far apart."""
     found = []
     kernels = open_kernels([each[problem] for problem in theirs for each in (ours, theirs)])
     for index, problem in enumerate(theirs):

@@ -22,7 +22,7 @@ GRAPH_US = 3000
 
 
 def times_us(bench: Bench, kernel: Kernel) -> tuple[float, float]:
-    """By our timer and by PyTorch's graphs and events, in turns, on the same buffers."""
+    """By our timer and by PyTorch's graphs and events, alternately, on the same buffers."""
     launch, cycle = bench.bind(kernel), bench.operands.placement.cycle
     count = cycle * max(1, round(GRAPH_US / min(bench.timer.screen(launch)) / cycle))
     graph = torch.cuda.CUDAGraph()

@@ -15,8 +15,8 @@ from tiletune.runner.reference.kernels import POISON, Support
 from tiletune.runner.reference.repeats import Neighbour, differing_launches
 from tiletune.runner.reference.tolerance import Tolerance, rounding_error, tolerance
 from tiletune.runner.reference.verify import Verifier
-from tiletune.runner.result import Comparison, Result, Status, TimingReference
-from tiletune.runner.timing import Batch, Timer, anchored_result, drifts, drifts_with_bursts
+from tiletune.runner.result import Comparison, Control, Result, Status
+from tiletune.runner.timing import Batch, Timer, corrected_for_drift, drifts, drifts_with_bursts
 from tiletune.space.problem import Problem
 from tiletune.space.workload import reaches_power_cap
 
@@ -44,7 +44,7 @@ class Bench:
         self.problem = problem = problem.row_major
         self._memory, self._workspaces = Memory(), Memory()
         self._guards: list[int] = []
-        self._anchor: tuple[Kernel, Batch] | None = None
+        self._control: tuple[Kernel, Batch] | None = None
         try:
             self.operands = Operands(problem, gpu.support, self._memory)
             self.verifier = Verifier(self.operands, gpu.support, self._memory)
@@ -97,27 +97,27 @@ class Bench:
             results.append(next((r for r in (*checks, on_special) if not r.ok), checks[0]))
         return results
 
-    def trial(self, kernel: Kernel, standing: TimingReference[Kernel] | None = None) -> Result:
+    def trial(self, kernel: Kernel, control: Control[Kernel] | None = None) -> Result:
         """Verify a kernel and, if it is right, screen it."""
         self._release_workspaces()
         launch = self.bind(kernel)
         result = self.verify(launch)
         if not result.ok:
             return result
-        if standing is None:
+        if control is None:
             return self._checked_once(
                 kernel, launch, self._timed(result, self.timer.screen(launch))
             )
-        if self._anchor is None or self._anchor[0] is not standing.anchor:
-            anchored = self.bind(standing.anchor, self._memory)
-            self._anchor = standing.anchor, self.timer.short_batch(anchored)
-        best_ratio = standing.best_us / standing.anchor_us
-        samples, ratio = self.timer.screen_beside(launch, self._anchor[1], best_ratio)
-        result = anchored_result(self._timed(result, samples), ratio * standing.anchor_us)
+        if self._control is None or self._control[0] is not control.kernel:
+            bound = self.bind(control.kernel, self._memory)
+            self._control = control.kernel, self.timer.short_batch(bound)
+        best_ratio = control.best_us / control.kernel_us
+        samples, ratio = self.timer.screen_beside(launch, self._control[1], best_ratio)
+        result = corrected_for_drift(self._timed(result, samples), ratio * control.kernel_us)
         return self._checked_once(kernel, launch, result)
 
     def compare(self, kernels: Sequence[Kernel]) -> Comparison:
-        """Time kernels and the fastest baseline in turns, then verify the kernels fully."""
+        """Time kernels and the fastest baseline alternately, then verify the kernels fully."""
         self._release_workspaces()
         launches = [self.bind(kernel) for kernel in kernels]
         screened = {

@@ -9,7 +9,7 @@ from tiletune.codegen.builder import BuildCounts, Built
 from tiletune.codegen.toolchain import Toolchain
 from tiletune.runner.device import Device
 from tiletune.runner.process.client import Launchable
-from tiletune.runner.result import Comparison, Result, Status, TimingReference
+from tiletune.runner.result import Comparison, Control, Result, Status
 from tiletune.space.config import Config
 from tiletune.space.problem import Problem
 
@@ -21,9 +21,9 @@ class Evaluator(Protocol):
         """Start to build these, in this order, and return at once."""
 
     def evaluate(
-        self, problem: Problem, config: Config, standing: TimingReference[Config] | None
+        self, problem: Problem, config: Config, control: Control[Config] | None
     ) -> tuple[Built, Result]:
-        """Build, verify and briefly time a kernel. `standing` is None until one has worked."""
+        """Build, verify and briefly time a kernel. `control` is None until one has worked."""
 
     def compare(self, problem: Problem, configs: Sequence[Config]) -> Comparison:
         """Time configurations that passed `evaluate`, interleaved with the baseline."""
@@ -49,7 +49,7 @@ class TrialRunner(Protocol):
     def start(self) -> object: ...
 
     def trial(
-        self, problem: Problem, kernel: Launchable, standing: TimingReference[Launchable] | None
+        self, problem: Problem, kernel: Launchable, control: Control[Launchable] | None
     ) -> Result: ...
 
     def compare(self, problem: Problem, kernels: Sequence[Launchable]) -> Comparison: ...
@@ -67,15 +67,15 @@ class LiveEvaluator:
             self._builder.submit(configs, self._worker.device.capability)
 
     def evaluate(
-        self, problem: Problem, config: Config, standing: TimingReference[Config] | None
+        self, problem: Problem, config: Config, control: Control[Config] | None
     ) -> tuple[Built, Result]:
         built = self._built(config)
         if not isinstance(built, Artifact):
             return built, Result(Status.COMPILE_FAILED, built.message)
         against = None
-        if standing is not None:
-            anchor = self._launchable(standing.anchor)
-            against = TimingReference(anchor, standing.anchor_us, standing.best_us)
+        if control is not None:
+            fixed = self._launchable(control.kernel)
+            against = Control(fixed, control.kernel_us, control.best_us)
         return built, self._worker.trial(problem, self._launchable(config), against)
 
     def compare(self, problem: Problem, configs: Sequence[Config]) -> Comparison:

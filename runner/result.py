@@ -34,7 +34,7 @@ class Result:
         message: The reason for a failure.
         samples_us: The time of one launch, averaged within each replay of a graph.
         error: The norm of the difference from the reference, over the reference's norm.
-        drift: How much longer than usual the kernels timed beside it took: the study's anchor in
+        drift: How much longer than usual the kernels timed beside it took: the control kernel in
             screening, and the other contenders in a final.
         cost_s: What verifying and timing it took.
     """
@@ -77,17 +77,17 @@ class Result:
 
 
 @dataclass(frozen=True)
-class TimingReference(Generic[K]):
-    """What a trial is screened against.
+class Control(Generic[K]):
+    """The kernel that is timed beside each trial, so that the drift of the clock cancels out.
 
     Attributes:
-        anchor: The study's first working kernel.
-        anchor_us: The time of its own trial.
+        kernel: The study's first working kernel.
+        kernel_us: The time of its own trial.
         best_us: The best score so far.
     """
 
-    anchor: K
-    anchor_us: float
+    kernel: K
+    kernel_us: float
     best_us: float
 
 

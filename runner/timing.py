@@ -18,7 +18,7 @@ SCREEN_SAMPLES = 3
 SCREEN_GRAPH_US = 400.0
 LONG_GRAPH_US = 1500.0  # such a graph is replayed again only if it may win
 HOPELESS, HOPELESS_IF_LONG = 1.1, 1.04  # times the best so far
-MOST_DRIFT = 1.6  # the power cap has been seen to slow an anchor 1.42-fold
+MOST_DRIFT = 1.6  # the power cap has been seen to slow a control kernel 1.42-fold
 FINAL_ROUNDS = 15
 FINAL_GRAPH_US = 2000.0  # long enough that the gap between two graphs is about 0.15% of it
 MOST_LAUNCHES = 2048
@@ -34,17 +34,17 @@ class Batch:
     launches: int
 
 
-def anchored_result(timed: Result, score_us: float) -> Result:
-    """With the score that the anchor implies, unless something other than the clock slowed that.
+def corrected_for_drift(timed: Result, score_us: float) -> Result:
+    """With the score that the control implies, unless something other than the clock slowed that.
 
-    Another program's time slice in the anchor's sample would make any kernel look the fastest.
+    Another program's time slice in the control's sample would make any kernel look the fastest.
     """
     drift = timed.time_us / score_us
     return timed if met_other_load(timed) or drift > MOST_DRIFT else replace(timed, drift=drift)
 
 
 def drifts(samples: Sequence[Sequence[float]]) -> list[float]:
-    """For contenders timed in turns, each one's median over the time that its rounds imply.
+    """For contenders timed alternately, each one's median over the time that its rounds imply.
 
     When the clock moves during a comparison, plain medians fall in different rounds.
     """
@@ -93,9 +93,9 @@ class Timer:
         return [watch.read_us() / batch.launches for watch in watches]
 
     def screen_beside(
-        self, launch: Launch, anchor: Batch, best_ratio: float
+        self, launch: Launch, control: Batch, best_ratio: float
     ) -> tuple[list[float], float]:
-        """A few samples, and their median ratio to the anchor's, which come between them.
+        """A few samples, and their median ratio to the control's, which come between them.
 
         Under a power cap the clock sinks by a fifth within a second, so the first candidates
         would look best. Beside one fixed kernel, that cancels out. A candidate that is far from
@@ -104,11 +104,11 @@ class Timer:
         batch, samples, ratios = self.short_batch(launch), [], []
         hopeless = best_ratio * (HOPELESS if self._screen_samples(batch) > 1 else HOPELESS_IF_LONG)
         for rounds in (1, SCREEN_SAMPLES - 1):
-            anchor.graph.replay()  # keeps the GPU busy while the first event is recorded
-            pairs = [(self._start(batch), self._start(anchor)) for _ in range(rounds)]
+            control.graph.replay()  # keeps the GPU busy while the first event is recorded
+            pairs = [(self._start(batch), self._start(control)) for _ in range(rounds)]
             for ours, theirs in pairs:
                 samples.append(ours.read_us() / batch.launches)
-                ratios.append(samples[-1] / (theirs.read_us() / anchor.launches))
+                ratios.append(samples[-1] / (theirs.read_us() / control.launches))
             if ratios[0] > hopeless:
                 break
         return samples, statistics.median(ratios)
@@ -119,7 +119,7 @@ class Timer:
     def interleave(
         self, launches: Sequence[Launch], rounds: int = FINAL_ROUNDS
     ) -> list[list[float]]:
-        """Samples of each contender, taken in turns so that all meet the same clocks and heat."""
+        """Samples of each contender, taken alternately so that all meet the same clocks."""
         batches = [
             self._capture(launch, FINAL_GRAPH_US, min(self.screen(launch))) for launch in launches
         ]

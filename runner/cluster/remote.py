@@ -22,7 +22,7 @@ from tiletune.runner.device import Device, NoDevice
 from tiletune.runner.libraries import require_libraries, require_nvrtc
 from tiletune.runner.machine import local_devices
 from tiletune.runner.process.client import Launchable, Worker
-from tiletune.runner.result import Comparison, Result, TimingReference
+from tiletune.runner.result import Comparison, Control, Result
 from tiletune.space.families import config_from_key, find_family
 from tiletune.space.problem import Problem
 
@@ -161,13 +161,13 @@ def trial(
     request: GpuRequest,
     problem: Problem,
     kernel: Launchable,
-    standing: TimingReference[Launchable] | None,
+    control: Control[Launchable] | None,
 ) -> Result:
     """Run `Worker.trial`."""
     worker = _open(session, request)
-    if standing is not None:
-        standing = replace(standing, anchor=_located(session, standing.anchor))
-    return worker.trial(problem, _located(session, kernel), standing)
+    if control is not None:
+        control = replace(control, kernel=_located(session, control.kernel))
+    return worker.trial(problem, _located(session, kernel), control)
 
 
 def compare(

@@ -11,7 +11,7 @@ from tiletune.runner.cluster import remote
 from tiletune.runner.cluster.connection import ClusterConnection
 from tiletune.runner.cluster.workers import GpuSlot, WorkerRoles
 from tiletune.runner.process.client import Launchable
-from tiletune.runner.result import Comparison, Result, TimingReference
+from tiletune.runner.result import Comparison, Control, Result
 from tiletune.space.problem import Problem
 
 TRIAL_PRIORITY = 1  # ahead of the builds that are queued on the same worker
@@ -65,10 +65,10 @@ class ClusterWorker:
         self,
         problem: Problem,
         kernel: Launchable,
-        standing: TimingReference[Launchable] | None = None,
+        control: Control[Launchable] | None = None,
     ) -> Result:
-        kernels = [kernel, standing.anchor] if standing else [kernel]
-        return self._run(remote.trial, kernels, problem, kernel, standing)
+        kernels = [kernel, control.kernel] if control else [kernel]
+        return self._run(remote.trial, kernels, problem, kernel, control)
 
     def compare(self, problem: Problem, kernels: Sequence[Launchable]) -> Comparison:
         return self._run(remote.compare, kernels, problem, kernels)

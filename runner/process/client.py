@@ -9,7 +9,7 @@ from tiletune.codegen.artifact import Artifact
 from tiletune.errors import TiletuneError
 from tiletune.runner.device import Device
 from tiletune.runner.process.channel import START_TIMEOUT_S, Channel, ProcessKilled, RequestFailed
-from tiletune.runner.result import Comparison, Result, Status, TimingReference
+from tiletune.runner.result import Comparison, Control, Result, Status
 from tiletune.space.problem import Problem
 
 TRIAL_TIMEOUT_S = 20.0
@@ -42,11 +42,11 @@ class Worker:
         self,
         problem: Problem,
         kernel: Launchable,
-        standing: TimingReference[Launchable] | None = None,
+        control: Control[Launchable] | None = None,
     ) -> Result:
         """Verify a kernel, and time it briefly if it is right. A fault or hang is a result too."""
         try:
-            result: Result = self._request(problem, 1, "trial", kernel, standing)
+            result: Result = self._request(problem, 1, "trial", kernel, control)
         except RequestFailed as failure:
             return failure.result
         if result.status is Status.OUT_OF_BOUNDS:  # it may have damaged operands or references

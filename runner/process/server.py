@@ -23,7 +23,7 @@ from tiletune.runner.process.channel import Reply
 from tiletune.runner.process.client import Launchable
 from tiletune.runner.process.gpu_lock import gpu_lock
 from tiletune.runner.reference.kernels import compile_support
-from tiletune.runner.result import Comparison, Result, Status, TimingReference
+from tiletune.runner.result import Comparison, Control, Result, Status
 from tiletune.space.problem import Problem
 from tiletune.system.processes import parent_connection
 
@@ -44,15 +44,13 @@ class _Server:
             self._bench = None
         self._bench = Bench(self._gpu, problem)
 
-    def trial(self, kernel: Launchable, standing: TimingReference[Launchable] | None) -> Result:
+    def trial(self, kernel: Launchable, control: Control[Launchable] | None) -> Result:
         assert self._bench is not None
         started = time.monotonic()
         try:
             opened = None
-            if standing is not None:
-                opened = TimingReference(
-                    _open(standing.anchor), standing.anchor_us, standing.best_us
-                )
+            if control is not None:
+                opened = Control(_open(control.kernel), control.kernel_us, control.best_us)
             result = self._bench.trial(_open(kernel), opened)
         except LaunchError as error:
             result = Result(Status.LAUNCH_FAILED, str(error))

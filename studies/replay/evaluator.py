@@ -1,4 +1,4 @@
-"""Recorded times standing in for a GPU. What was not recorded is not available."""
+"""Recorded times in place of a GPU. What was not recorded is not available."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tiletune.codegen.artifact import Artifact, BuildFailure
 from tiletune.codegen.builder import Built
 from tiletune.errors import TiletuneError
-from tiletune.runner.result import Comparison, Result, Status, TimingReference
+from tiletune.runner.result import Comparison, Control, Result, Status
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Pruning, Space
 from tiletune.space.families import find_family
@@ -74,7 +74,7 @@ class RecordedEvaluator:
         """Nothing is built."""
 
     def evaluate(
-        self, problem: Problem, config: Config, standing: TimingReference[Config] | None
+        self, problem: Problem, config: Config, control: Control[Config] | None
     ) -> tuple[Built, Result]:
         trial = self._trials[problem][config.key]
         kernel, result = trial.kernel, trial.result

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from threadpoolctl import threadpool_limits
 
 from tiletune.runner.evaluator import Evaluator
-from tiletune.runner.result import Result, TimingReference
+from tiletune.runner.result import Control, Result
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key
 from tiletune.studies.records import Final, History, KernelRecord
@@ -31,7 +31,7 @@ class _ActiveSearch:
     """A search under way.
 
     Attributes:
-        standing: What its trials are screened against, once a kernel has worked.
+        control: What its trials are screened against, once a kernel has worked.
         fastest_us: The shortest time measured, for the display.
         round: The trials to run next.
         converged: Whether it has ended because no further trial is worth its cost.
@@ -39,7 +39,7 @@ class _ActiveSearch:
 
     search: Search
     optuna: RoundStudy | None = None
-    standing: TimingReference[Config] | None = None
+    control: Control[Config] | None = None
     fastest_us: float | None = None
     round: list[Proposal] = field(default_factory=list)
     converged: bool = False
@@ -50,15 +50,13 @@ class _ActiveSearch:
 
     def is_late(self, deadline: float) -> bool:
         """Return whether it must stop. A problem with no working kernel goes on regardless."""
-        return self.standing is not None and time.monotonic() >= deadline
+        return self.control is not None and time.monotonic() >= deadline
 
     def update_best(self, config: Config, result: Result) -> None:
         if result.ok:
             self.fastest_us = min(self.fastest_us or math.inf, result.time_us)
-            old = self.standing or TimingReference(config, result.score_us, result.score_us)
-            self.standing = TimingReference(
-                old.anchor, old.anchor_us, min(old.best_us, result.score_us)
-            )
+            old = self.control or Control(config, result.score_us, result.score_us)
+            self.control = Control(old.kernel, old.kernel_us, min(old.best_us, result.score_us))
 
 
 def run_searches(
@@ -115,7 +113,7 @@ class _Scheduler:
             while active.round and not new_kernels and not active.is_late(deadline):
                 self._screen(active, evaluator, deadline)
                 new_kernels = self._ask(active)
-            if active.round and (self._left_s or active.standing is None):
+            if active.round and (self._left_s or active.control is None):
                 evaluator.prepare(active.configs)
                 queue.append(active)
             elif fallback := self._finish(active, evaluator):
@@ -159,8 +157,8 @@ class _Scheduler:
     def _ask(self, active: _ActiveSearch) -> bool:
         """Ask for the next round, and return whether it has kernels that are new to the run."""
         search, active.round = active.search, []
-        active.converged = bool(active.standing and active.standing.best_us <= search.enough_us)
-        out_of_time = active.standing is not None and not self._left_s
+        active.converged = bool(active.control and active.control.best_us <= search.enough_us)
+        out_of_time = active.control is not None and not self._left_s
         if active.converged or out_of_time or active.optuna is None or not search.remaining:
             return False
         build_s = BUILD_SHARE * self._left_s * self._cores / self._unfinished
@@ -182,7 +180,7 @@ class _Scheduler:
             progress.problem, progress.best_us = problem, active.fastest_us
             if active.is_late(deadline):
                 return
-            built, result = evaluator.evaluate(problem, proposal.config, active.standing)
+            built, result = evaluator.evaluate(problem, proposal.config, active.control)
             kernel = KernelRecord.of(proposal.config, built)
             study.add_trial(proposal.params, proposal.distributions, kernel, result)
             active.optuna.tell(proposal, result.score_us if result.ok else None)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from tiletune.errors import TiletuneError
 from tiletune.runner.evaluator import Evaluator
-from tiletune.runner.result import TimingReference
+from tiletune.runner.result import Control
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
 from tiletune.space.families import FAMILIES
@@ -116,7 +116,7 @@ def _time_again(
     while history.final is None and (waiting or history.ranked):
         while waiting and len(history.ranked) < _wanted(progress):
             config = waiting.pop()
-            built, result = evaluator.evaluate(history.problem, config, _standing(history))
+            built, result = evaluator.evaluate(history.problem, config, _control(history))
             params, distributions = trial_parameters(spaces, config) if spaces else ({}, {})
             study.add_trial(params, distributions, KernelRecord.of(config, built), result)
             progress.trials_done += 1
@@ -135,10 +135,8 @@ def _wanted(progress: Progress) -> int:
     return 1 if late else RETIMED
 
 
-def _standing(history: History) -> TimingReference[Config] | None:
+def _control(history: History) -> Control[Config] | None:
     for trial in history.trials:
         if trial.result.ok and (reference := trial.kernel.known_config):
-            return TimingReference(
-                reference, trial.result.score_us, history.ranked[0].result.score_us
-            )
+            return Control(reference, trial.result.score_us, history.ranked[0].result.score_us)
     return None

@@ -34,7 +34,7 @@ class SyntheticEvaluator:
     def prepare(self, configs):
         self.prepared += configs
 
-    def evaluate(self, problem, config, standing):
+    def evaluate(self, problem, config, control):
         if len(self.evaluated) == self.stop_after:
             raise KeyboardInterrupt
         self.evaluated.append((problem, config))

@@ -94,8 +94,8 @@ class Sampler:
                 illegal[rule][case.config.kernel_name] = case
         columns = [list(cases.values()) for cases in illegal.values()]
         self._rng.shuffle(columns)
-        in_turns = filter(None, itertools.chain(*itertools.zip_longest(*columns)))
-        return [*list(legal.values())[:accepted], *itertools.islice(in_turns, rejected)]
+        interleaved = filter(None, itertools.chain(*itertools.zip_longest(*columns)))
+        return [*list(legal.values())[:accepted], *itertools.islice(interleaved, rejected)]
 
     def _find_strata(self) -> Iterator[_Stratum]:
         scope = self._scope

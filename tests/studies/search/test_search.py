@@ -13,7 +13,7 @@ from synthetic import NARROWED, TARGET, SyntheticEvaluator, run_synthetic
 from tiletune import Problem, TiletuneError
 from tiletune.codegen.artifact import Artifact
 from tiletune.runner.result import Result, Status
-from tiletune.runner.timing import anchored_result, drifts
+from tiletune.runner.timing import corrected_for_drift, drifts
 from tiletune.space.families import FAMILIES, legal_spaces
 from tiletune.space.rules import broken_rules
 from tiletune.space.target import TARGETS
@@ -44,7 +44,7 @@ def next_round(sampler, allowance):
 class Exact(SyntheticEvaluator):
     """Every kernel works, and screening sees its true time."""
 
-    def evaluate(self, problem, config, standing):
+    def evaluate(self, problem, config, control):
         self.evaluated.append((problem, config))
         built = Artifact(config.kernel_name, "0" * 32, "nowhere.so", 128, 0, 1.0)
         return built, Result(Status.OK, samples_us=(self.true_us(config),) * 3, error=1e-3)
@@ -266,15 +266,15 @@ def test_a_moving_clock_does_not_pick_the_winner():
     ("throttle", "implied_us", "score_us"),
     [("power_cap", 80, 80), ("power_cap,other_load", 80, 100), ("", 25, 100)],
 )
-def test_a_disturbed_anchor_flatters_no_kernel(throttle, implied_us, score_us):
+def test_a_disturbed_control_flatters_no_kernel(throttle, implied_us, score_us):
     timed = Result(Status.OK, samples_us=(100.0,), throttle=throttle)
-    assert anchored_result(timed, implied_us).score_us == pytest.approx(score_us)
+    assert corrected_for_drift(timed, implied_us).score_us == pytest.approx(score_us)
 
 
 def test_one_fluke_does_not_keep_the_fastest_kernel_out_of_the_final(tmp_path):
     class Fluke(Exact):
-        def evaluate(self, problem, config, standing):
-            built, result = super().evaluate(problem, config, standing)
+        def evaluate(self, problem, config, control):
+            built, result = super().evaluate(problem, config, control)
             return built, replace(result, drift=4.0) if len(self.evaluated) == 1 else result
 
     evaluator = run_synthetic(tmp_path, [EXPERTS], 20, Fluke())

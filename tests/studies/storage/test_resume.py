@@ -40,8 +40,8 @@ class Gpu(SyntheticEvaluator):
     def true_us(self, config):
         return self.scale * (50 + sum(config.key.encode()) % 13)
 
-    def evaluate(self, problem, config, standing):
-        built, result = super().evaluate(problem, config, standing)
+    def evaluate(self, problem, config, control):
+        built, result = super().evaluate(problem, config, control)
         status = "wrong_result" if config.key in self.broken else "ok"
         samples_us = (self.true_us(config),) * 3 * (status == "ok")
         result = replace(result, status=type(result.status)(status), samples_us=samples_us)

@@ -48,7 +48,7 @@ class ModelEvaluator:
     def prepare(self, configs):
         pass
 
-    def evaluate(self, problem, config, standing):
+    def evaluate(self, problem, config, control):
         if len(self.evaluated) == self.stop_after:
             raise KeyboardInterrupt
         self.evaluated.append((problem, config))

@@ -66,7 +66,7 @@ class Bench:
     def __init__(self, gpu, problem):
         self.gpu, self.problem = gpu, problem
 
-    def trial(self, kernel, *standing):
+    def trial(self, kernel, *control):
         for defect in filter(None, os.environ.get("FAKE_GPU_DEFECTS", "").split(",")):
             if not (mark := LOG.with_name(defect)).exists():
                 mark.touch()
