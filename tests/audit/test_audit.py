@@ -104,6 +104,7 @@ def test_a_small_audit_finds_no_disagreement(tune):
         ("--require-gpu", "a GPU is required"),
     ],
 )
+@pytest.mark.slow
 def test_bad_options_are_refused(tune, words, complaint):
     done = tune("audit", *words.split())
     assert done.returncode == 2

@@ -30,6 +30,7 @@ def test_small_tiles_are_not_stretched_to_a_far_larger_m(tmp_path):
     assert [config_at(product, m) is not None for m in (1, 16, 4096)] == [True, True, False]
 
 
+@pytest.mark.slow
 def test_every_route_is_legal_where_m_decides_the_alignment(tmp_path):
     problems = [Problem.gemm(m, 512, 256, layout="cr") for m in (64, 100, 1024)]
     problems += [Problem.gemm(256, 512, 256, layout="rcc"), Problem.trmm(256, 128)]
@@ -42,6 +43,7 @@ def test_every_route_is_legal_where_m_decides_the_alignment(tmp_path):
     assert config_at(products[0], 67) is None
 
 
+@pytest.mark.slow
 def test_a_kernel_that_failed_anywhere_serves_only_where_it_won(layers, tmp_path):
     made_up_run(tmp_path, LAYERS, "sm90", FEW_WGMMA)
     trials, failing = pq.read_table(tmp_path / "trials.parquet"), layers.winners[0]

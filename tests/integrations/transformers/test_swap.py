@@ -79,6 +79,7 @@ def assert_close(found, expected, limit=1e-5):
         ("qwen2", [gemm(192, 64, bias=True)], "q_proj k_proj v_proj"),
     ],
 )
+@pytest.mark.slow
 def test_weights_are_served_in_the_layout_that_they_have(monkeypatch, kind, tuned, names, dtype):
     tuned = [replace(problem, dtype=dtype) for problem in tuned]
     types = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
@@ -220,6 +221,7 @@ def test_experts_with_a_step_that_no_flag_announces_are_left_alone(table):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("kind", ["qwen2", "whisper", "gpt_oss", "llama4_text", "gpt2"])
+@pytest.mark.slow
 def test_a_swapped_model_is_saved_copied_and_trained(table, kind, mode, tmp_path):
     model, stock = tiny_model(kind), tiny_model(kind)
     with mode():
@@ -260,6 +262,7 @@ def test_a_model_that_was_made_in_inference_mode_is_swapped_and_copied(table):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_tangents_and_batches_pass_through_a_swapped_model(table):
     mlp, stock = (tiny_model("llama").model.layers[0].mlp for _ in range(2))
     table.swap(mlp)
@@ -272,6 +275,7 @@ def test_tangents_and_batches_pass_through_a_swapped_model(table):
     assert not launches(table)
 
 
+@pytest.mark.slow
 def test_joined_weights_are_held_once_and_freed_when_they_move(table):
     mlp = tiny_model("llama").model.layers[0].mlp
     old = weakref.ref(mlp.gate_proj.weight.untyped_storage())

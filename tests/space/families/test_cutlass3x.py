@@ -75,6 +75,7 @@ def test_one_cause_breaks_one_rule_and_has_a_fix(words, rule):
         ("sm90", Problem.gemm(64, 256, 254, dtype="tf32"), "cutlass2x"),
     ],
 )
+@pytest.mark.slow
 def test_it_is_the_default_where_it_keeps_the_precision(arch, problem, family):
     (space,) = legal_spaces(problem, TARGETS[arch])
     assert space.family.name == family
@@ -92,6 +93,7 @@ def test_fp8_that_cannot_be_promoted_needs_fast_accumulation():
         spaces()
 
 
+@pytest.mark.slow
 def test_a_huge_batch_is_left_to_persistent_kernels():
     (space,) = legal_spaces(Problem.gemm(8, 8, 8, batch=70_000), TARGETS["sm90"], ["cutlass3x"])
     assert {kernel.schedule for kernel in space.kernels} == {"pingpong", "cooperative"}

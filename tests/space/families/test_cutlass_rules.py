@@ -146,6 +146,7 @@ ANY_KEYS = st.fixed_dictionaries(
 
 
 @given(ANY_KEYS)
+@pytest.mark.slow
 def test_any_configuration_gets_an_answer_and_any_fix_is_legal(written):
     verdict = check_keys(written)
     assert all(reason.message for reason in verdict.reasons)

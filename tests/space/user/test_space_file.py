@@ -163,6 +163,7 @@ def test_any_value_is_typed_or_refused(key, value):
         assert all(type(each) is bool for each in space.extra.get("exchange", ()))
 
 
+@pytest.mark.slow
 def test_the_example_works(tune):
     done = tune("space", "--arch", "sm90", "--space", EXAMPLES / "small_tiles.toml", "--json")
     counted = json.loads(done.stdout)
