@@ -4,6 +4,7 @@ import itertools
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from made_up_runs import FEW_WGMMA, LAYERS, made_up_run, tuned_run
 
 from tiletune import Problem
