@@ -35,7 +35,11 @@ def test_a_sample_is_seeded_and_says_what_the_rules_say(family):
     for case in cases:
         reasons = broken_rules(family.rules, case.config, case.target, case.problem.row_major)
         assert reasons == ([case.reason] if case.reason else [])
-    assert len({case.reason.rule for case in cases if case.reason}) >= 4
+    broken = {case.reason.rule for case in cases if case.reason}
+    if family.name == "moe":  # its other rules are on the problem or the GPU
+        assert broken == {"up_product_is_legal", "down_product_is_legal"}
+    else:
+        assert len(broken) >= 4
     assert {case.changed is None for case in cases if not case.reason} == {False, True}
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from planted import PlantedConfig
-from samples import sample_configs
+from samples import awkward_layers, sample_configs
 
 from tiletune import Problem, TiletuneError
 from tiletune.codegen import nvcc
@@ -42,6 +42,7 @@ def test_sampled_legal_rows_compile(name, cache_folder):
         Problem.experts(700, 272, 272, 5, dtype="e4m3"),
         Problem.trmm(328, 264, side="right", diag="unit"),
         Problem.trmm(328, 264, dtype="bf16", fill="upper"),
+        *list(awkward_layers())[-3:],
     ]
     count = 4 if family.builds_quickly else 1
     configs = [c for p in problems for c in sample_configs(family, p, TARGETS["sm90"], count)]

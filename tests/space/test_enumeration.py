@@ -5,7 +5,7 @@ import json
 import math
 
 import pytest
-from samples import awkward_problems, sample_configs
+from samples import awkward_layers, awkward_problems, sample_configs
 
 from tiletune import Problem, TiletuneError
 from tiletune.codegen.render import render
@@ -18,12 +18,16 @@ from tiletune.space.target import TARGETS, find_target
 SM80, SM90 = TARGETS["sm80"], TARGETS["sm90"]
 
 
+def served_problem(family, m, n, k):
+    return Problem.gemm(m, n, k) if "gemm" in family.kinds else Problem.moe(m, k, n, 8, 2)
+
+
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 @pytest.mark.slow
 def test_sampled_rows_are_legal_named_costed_and_rendered(family):
     sampled = 0
-    for problem in list(awkward_problems())[::3]:
-        for config in sample_configs(family, problem, SM90, 3):
+    for problem in [*list(awkward_problems())[::3], *awkward_layers()]:
+        for config in sample_configs(family, problem, SM90, 6 if problem.kind == "moe" else 3):
             sampled += 1
             assert not broken_rules(family.rules, config, SM90, problem.row_major)
             assert config_from_key(config.key) == config
@@ -36,7 +40,7 @@ def test_sampled_rows_are_legal_named_costed_and_rendered(family):
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_launch_axes_never_change_the_source(family):
-    space = enumerate_space(family, Problem.gemm(4096, 4096, 4096), SM90)
+    space = enumerate_space(family, served_problem(family, 4096, 4096, 4096), SM90)
     launches = space.launches(space.kernels[-1])
     assert len({config.key for config in launches}) > 3
     assert len({render(family, [config]) for config in launches}) == 1
@@ -44,7 +48,7 @@ def test_launch_axes_never_change_the_source(family):
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_pruning_finds_what_trying_every_row_finds(family):
-    problem = Problem.gemm(100, 264, 520)
+    problem = served_problem(family, 100, 264, 520)
     narrowed = {"tile_m": (64, 128), "tile_n": (16, 128), "stages": (2, 4), "warp_k": (32,)}
     space = enumerate_space(family, problem, SM90, narrowed)
     launch = family.config_type.names("launch")
