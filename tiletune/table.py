@@ -12,9 +12,11 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from tiletune.errors import TiletuneError
+from tiletune.formats.fleet import each_gpu
 from tiletune.formats.run_folder import find_table, read_winners
 from tiletune.serving.bundle import check_bundle, is_bundle
 from tiletune.serving.dispatcher import Dispatcher
+from tiletune.serving.local_gpu import require_same_gpu, rows_for_gpu
 from tiletune.space.problem import Problem
 from tiletune.space.workload import alignments
 
@@ -64,6 +66,7 @@ class Table:
             for index, (tuned, row) in enumerate(self._rows.get(problem.series, ()))
             if all(need <= got for need, got in zip(alignments(tuned.row_major), have, strict=True))
         ]
+        require_same_gpu([each[-1] for each in usable])
         return min(usable)[-1] if usable else None
 
     # PyTorch is optional, so each of these imports it; `from ... import` would take much longer.
@@ -239,13 +242,17 @@ def _routing_rank(tuned: Problem, asked: Problem) -> tuple[bool, bool]:
     return not tuned.expert_counts, tuned.expert_counts != asked.expert_counts
 
 
-def load(path: str | os.PathLike[str], *, allow_predicted: bool = False) -> Table:
+def load(
+    path: str | os.PathLike[str], *, allow_predicted: bool = False, device: str | None = None
+) -> Table:
     """Opens a bundle. Also opens a `best.parquet` or a run's folder, for look-ups only.
 
     A bundle is executable code, and loading it runs some: load only one that you trust.
 
     Args:
         allow_predicted: Accept the table of a run without a GPU, whose kernels never ran.
+        device: In results for several GPU models, the one whose rows `lookup` gives, by a part of
+            its name. The default is the GPU that is here. A call always runs its own GPU's kernel.
 
     Raises:
         TiletuneError: It is missing, damaged, too new, not measured, or for other GPUs than these.
@@ -253,13 +260,14 @@ def load(path: str | os.PathLike[str], *, allow_predicted: bool = False) -> Tabl
     path = Path(path)
     if is_bundle(path):
         check_bundle(path)
-        return Table(read_winners(find_table(path)).to_pylist(), Dispatcher(path))
-    file = find_table(path)
-    rows = read_winners(file).to_pylist()
+        rows = read_winners(find_table(path)).to_pylist()
+        return Table(rows_for_gpu(rows, device), Dispatcher(path))
+    files = [find_table(part) for part in each_gpu(path)]
+    rows = [row for file in files for row in read_winners(file).to_pylist()]
     # A bundle's own table lacks a time where a smaller set of kernels left the winner out.
     if not allow_predicted and not all(row["device"] for row in rows):
         raise TiletuneError(
-            f"{file} holds the cost model's guesses, which were never run or verified; tune on "
+            f"{files[0]} holds the cost model's guesses, which were never run or verified; tune on "
             f"a GPU, or pass allow_predicted=True"
         )
-    return Table(rows)
+    return Table(rows_for_gpu(rows, device))

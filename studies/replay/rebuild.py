@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from tiletune.codegen.cache import content_hash
 from tiletune.errors import TiletuneError
-from tiletune.formats.run_folder import JOURNAL_FILE, PREDICTED_FILE
+from tiletune.formats.fleet import gpu_folders
+from tiletune.formats.run_folder import BEST_FILE, JOURNAL_FILE, PREDICTED_FILE, read_table
 from tiletune.studies.records import History
 from tiletune.studies.replay.evaluator import RecordedEvaluator, recorded_spaces
 from tiletune.studies.samplers.base import trial_parameters
@@ -18,6 +19,7 @@ from tiletune.studies.search.strategy import Strategy
 from tiletune.studies.storage import tables
 from tiletune.studies.storage.archive import SUFFIX, is_recording, load_histories
 from tiletune.studies.storage.folder import lock_folder, require_rebuildable_tables
+from tiletune.studies.storage.merge import merge_runs
 from tiletune.studies.storage.store import Store, Study, read_histories
 from tiletune.system.atomic_files import replace_file
 
@@ -45,6 +47,8 @@ def replay(source: Path, out: Path | None = None) -> pa.Table:
     """Rebuild a study and its tables in `out`, or in its own folder, and return the winners."""
     if is_recording(source):
         return _unpack(load_histories(source), out or rebuilt_folder(source))
+    if gpu_folders(source):
+        return _replay_merged(source, out)
     journal = source / JOURNAL_FILE
     if not journal.is_file():
         hint = ", since it was tuned without a GPU" if (source / PREDICTED_FILE).exists() else ""
@@ -88,6 +92,16 @@ def search_recorded(
     return [
         Replayed(h, search.study.history) for h, search in zip(histories, searches, strict=True)
     ]
+
+
+def _replay_merged(source: Path, out: Path | None) -> pa.Table:
+    if out is not None and out.resolve() != source.resolve():
+        merge_runs([source], out, note=lambda line: None)
+    else:
+        for folder in gpu_folders(source):
+            replay(folder)
+        tables.write_joined_tables(source)
+    return read_table((out or source) / BEST_FILE)
 
 
 def _unpack(histories: Sequence[History], out: Path) -> pa.Table:

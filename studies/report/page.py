@@ -20,8 +20,17 @@ from tiletune.studies.report.speedup import speedup_chart
 from tiletune.studies.report.tiles import tile_maps
 
 
-def render_page(run: Run) -> str:
-    """The run's report as HTML. Every name and message in it is escaped."""
+def render_page(*runs: Run) -> str:
+    """The report as HTML, one GPU's run after another. Every name and message in it is escaped."""
+    environment = _environment()
+    page = environment.get_template("page.html.j2").render(
+        title=", ".join(run.name + " (predicted)" * run.predicted for run in runs),
+        bodies=[_render_run(environment, run) for run in runs],
+    )
+    return formatting.printable(page)
+
+
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -37,7 +46,10 @@ def render_page(run: Run) -> str:
     environment.globals |= {
         each.__name__: each for each in (curve_chart, tile_maps, largest_shares)
     }
+    return environment
 
+
+def _render_run(environment: jinja2.Environment, run: Run) -> str:
     series = find_series([case for case in run.cases if case.winner or case.fastest_us])
     importance = {
         case: {family: find_importance(trials) for family, trials in case.families.items()}
@@ -47,7 +59,7 @@ def render_page(run: Run) -> str:
     charts = []
     if not run.predicted and any(case.winner for case in run.cases):
         charts = [speedup_chart(series), roofline_chart(series, run.environment.get("device", ""))]
-    page = environment.get_template("page.html.j2").render(
+    return environment.get_template("run.html.j2").render(
         run=run,
         version=tiletune.__version__,
         winner_charts=charts,
@@ -58,4 +70,3 @@ def render_page(run: Run) -> str:
         pruning=count_pruning(run),
         failures=group_failures(run.cases),
     )
-    return formatting.printable(page)

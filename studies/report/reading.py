@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from tiletune.errors import TiletuneError
+from tiletune.formats.fleet import require_one_gpu
 from tiletune.formats.run_folder import BEST_FILE, ENVIRONMENT_KEY, TRIALS_FILE, read_table
 from tiletune.space.config import Value
 from tiletune.space.problem import Problem
@@ -98,11 +99,15 @@ class Case:
 
 @dataclass(frozen=True)
 class Run:
-    """Everything that a report shows. `name` is that of the run's folder."""
+    """Everything that a report shows. `name` is that of the run's folder.
+
+    `id_prefix` sets its links apart from those of other runs on the same page.
+    """
 
     name: str
     environment: dict[str, str]
     cases: tuple[Case, ...]
+    id_prefix: str = ""
 
     @property
     def trials(self) -> list[Entry]:
@@ -114,12 +119,13 @@ class Run:
         return not any(case.trials or (case.winner and case.winner.time_us) for case in self.cases)
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path, id_prefix: str = "") -> Run:
     """The run whose table of winners is `path`. Only a `best.parquet` has trials beside it."""
     best = read_table(path)
     if "status" in best.column_names:
         raise TiletuneError(f"{path} is a table of trials; give the folder that holds it")
     environment, rows = _contents(best, path)
+    require_one_gpu(best.to_pylist(), path)
     winners = dict(rows)
     trials: dict[Problem, list[Entry]] = defaultdict(list)
     if path.name == BEST_FILE and (beside := path.with_name(TRIALS_FILE)).is_file():
@@ -134,10 +140,15 @@ def read_run(path: Path) -> Run:
     if not winners and not trials:
         raise TiletuneError(f"{path} holds no problem; run `tune run` again")
     cases = (
-        Case(f"problem-{number}", problem, winners.get(problem), _in_order(trials.get(problem, ())))
+        Case(
+            f"{id_prefix}problem-{number}",
+            problem,
+            winners.get(problem),
+            _in_order(trials.get(problem, ())),
+        )
         for number, problem in enumerate(dict.fromkeys([*trials, *winners]), start=1)
     )
-    return Run(path.resolve().parent.name, environment, tuple(cases))
+    return Run(path.resolve().parent.name, environment, tuple(cases), id_prefix)
 
 
 def _in_order(trials: Iterable[Entry]) -> tuple[Entry, ...]:

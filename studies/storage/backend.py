@@ -82,15 +82,19 @@ def reconcile(contents: Mapping[StudyBackend, Mapping[str, StoredStudy]]) -> dic
             latest[name] = max(other, study, key=_progress)
     for backend, studies in contents.items():
         for name, study in latest.items():
-            behind = studies.get(name, StoredStudy())
-            if behind.attributes.get(HEADER) != study.attributes[HEADER]:
-                backend.set_attribute(name, HEADER, study.attributes[HEADER])
-            for trial in study.trials[len(behind.trials) :]:
-                backend.add_trial(name, trial)
-            for key, value in study.attributes.items():  # last, since finals refer to trials
-                if key != HEADER and _text(behind.attributes.get(key)) != _text(value):
-                    backend.set_attribute(name, key, value)
+            copy_study(backend, name, study, studies.get(name, StoredStudy()))
     return latest
+
+
+def copy_study(backend: StudyBackend, name: str, study: StoredStudy, held: StoredStudy) -> None:
+    """Write a study to a backend, which has the part `held` of it already."""
+    if held.attributes.get(HEADER) != study.attributes[HEADER]:
+        backend.set_attribute(name, HEADER, study.attributes[HEADER])
+    for trial in study.trials[len(held.trials) :]:
+        backend.add_trial(name, trial)
+    for key, value in study.attributes.items():  # last, since finals refer to trials
+        if key != HEADER and _text(held.attributes.get(key)) != _text(value):
+            backend.set_attribute(name, key, value)
 
 
 def _text(value: object) -> str:

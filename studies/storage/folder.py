@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tiletune.errors import TiletuneError
+from tiletune.formats.fleet import require_unmerged
 from tiletune.formats.ownership import bundle_checksums, not_ours
 from tiletune.formats.run_folder import JOURNAL_FILE, LOCK_FILE, MEASURED_TABLES
 from tiletune.formats.signatures import kind_of
@@ -17,6 +18,7 @@ from tiletune.system.atomic_files import remove_drafts
 
 def lock_folder(folder: Path) -> BinaryIO:
     """Create a run's folder, and lock it until the returned file is closed or its holder dies."""
+    require_unmerged(folder)
     try:
         if bundle_checksums(folder):
             raise TiletuneError(f"{folder} is a bundle, which a run would spoil; use another --out")
@@ -41,6 +43,7 @@ def lock_folder(folder: Path) -> BinaryIO:
 
 def require_rebuildable_tables(folder: Path) -> None:
     """Refuse a folder whose tables are a user's, or are all that is left of a run."""
+    require_unmerged(folder)
     for path in _present_tables(folder):
         if bundle_checksums(folder):
             return  # `lock_folder` has the better message

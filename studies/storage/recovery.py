@@ -9,6 +9,14 @@ from pathlib import Path
 from tiletune.errors import TiletuneError
 
 
+def current_tables(path: Path, trials: bool = False) -> list[Path]:
+    """The table of each GPU in a run, level with its journal. Only a merged run has several."""
+    from tiletune.formats.fleet import each_gpu
+    from tiletune.formats.run_folder import find_table
+
+    return [find_table(catch_up(part), trials) for part in each_gpu(path)]
+
+
 def catch_up(path: Path) -> Path:
     """Where to read tables that are level with the journal, given a folder or one of its tables.
 

@@ -12,6 +12,7 @@ import msgspec
 import optuna
 
 from tiletune.errors import TiletuneError
+from tiletune.formats.fleet import require_unmerged
 from tiletune.formats.run_folder import JOURNAL_FILE, version_for
 from tiletune.space.problem import Problem
 from tiletune.studies.records import History, keeping_labels
@@ -26,7 +27,15 @@ from tiletune.studies.storage.study import Study, Writer
 if TYPE_CHECKING:
     from tiletune.studies.storage.postgres import Database
 
-__all__ = ["Store", "Study", "lock_folder", "read_histories", "read_studies"]
+__all__ = [
+    "Store",
+    "Study",
+    "lock_folder",
+    "quiet_optuna",
+    "read_histories",
+    "read_problems",
+    "read_studies",
+]
 
 Generations = dict[Problem, list[Study]]
 """Each problem's studies, the oldest first. An upgrade that outdates the last one adds another."""
@@ -46,8 +55,7 @@ class Store:
         require_rebuildable_tables(folder)
         with ExitStack() as stack:
             stack.enter_context(lock_folder(folder))
-            stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
-            optuna.logging.set_verbosity(optuna.logging.ERROR)
+            stack.enter_context(quiet_optuna())
             journal = Journal(folder / JOURNAL_FILE)
             stack.callback(journal.close)
             self._backends: list[StudyBackend] = [journal]
@@ -162,8 +170,20 @@ class Store:
             ]
 
 
+@contextmanager
+def quiet_optuna() -> Iterator[None]:
+    """Keep Optuna from logging each study that is created."""
+    before = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(before)
+
+
 def read_histories(folder: Path) -> list[History]:
     """The newest times of each problem in a folder. It takes no lock and writes nothing."""
+    require_unmerged(folder)
     if folder.is_dir() and (histories := _newest(_read(folder))):
         return histories
     raise TiletuneError(
@@ -176,11 +196,20 @@ def read_studies(folder: Path) -> dict[Problem, Study]:
     return {problem: studies[-1] for problem, studies in _read(folder).items()}
 
 
-def _read(folder: Path) -> Generations:
-    def refuse() -> NoReturn:
-        raise RuntimeError("this study was opened only to be read")
+def read_problems(folder: Path) -> Iterator[tuple[History, dict[str, StoredStudy]]]:
+    """Each problem's newest times, and all its studies by name, as the journal has them."""
+    stored = Journal(folder / JOURNAL_FILE).read()
+    for problem, studies in _generations(stored, _refuse_writes).items():
+        for history in _newest({problem: studies}):
+            yield history, {study.name: stored[study.name] for study in studies}
 
-    return _generations(Journal(folder / JOURNAL_FILE).read(), refuse)
+
+def _read(folder: Path) -> Generations:
+    return _generations(Journal(folder / JOURNAL_FILE).read(), _refuse_writes)
+
+
+def _refuse_writes() -> NoReturn:
+    raise RuntimeError("this study was opened only to be read")
 
 
 def _generations(stored: Mapping[str, StoredStudy], writer: Writer) -> Generations:

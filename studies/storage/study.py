@@ -30,7 +30,7 @@ class Study:
     """
 
     def __init__(self, name: str, stored: StoredStudy, writer: Writer) -> None:
-        self._name, self._writer = name, writer
+        self.name, self._writer = name, writer
         self.tried_earlier: frozenset[str] = frozenset()
         try:
             self.header = decoding.decode_header(stored.attributes[decoding.HEADER])
@@ -66,7 +66,7 @@ class Study:
         )
         with self._writer() as backends:
             for backend in backends:
-                backend.add_trial(self._name, trial)
+                backend.add_trial(self.name, trial)
             self.history.screened.append(record)
 
     def add_final(self, final: Final) -> None:
@@ -99,4 +99,4 @@ class Study:
     def _set(self, key: str, value: object) -> None:
         with self._writer() as backends:
             for backend in backends:
-                backend.set_attribute(self._name, key, msgspec.to_builtins(value))
+                backend.set_attribute(self.name, key, msgspec.to_builtins(value))

@@ -11,6 +11,7 @@ import pyarrow as pa
 import tiletune
 from tiletune.formats import run_folder as table_format
 from tiletune.formats.encoders import ENCODERS
+from tiletune.formats.fleet import gpu_folders, join_tables
 from tiletune.space.problem import Problem
 from tiletune.studies.records import History, KernelRecord, TrialRecord
 from tiletune.studies.storage.folder import make_way_for_tables
@@ -123,6 +124,14 @@ def write_tables(histories: Sequence[History], folder: Path) -> None:
         write_table(earlier_table(histories), folder / table_format.EARLIER_FILE)
     write_table(trials_table(histories), folder / table_format.TRIALS_FILE)
     write_table(best_table(histories), folder / table_format.BEST_FILE)
+
+
+def write_joined_tables(folder: Path) -> None:
+    """Write the winners and the trials of all GPUs of a merged run, from each one's own tables."""
+    make_way_for_tables(folder)
+    for name in (table_format.TRIALS_FILE, table_format.BEST_FILE):
+        parts = [table_format.read_table(part / name) for part in gpu_folders(folder)]
+        write_table(join_tables(parts), folder / name)
 
 
 def _problems(histories: Sequence[History]) -> list[Problem]:

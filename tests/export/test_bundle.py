@@ -11,6 +11,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+from fleet_runs import SMALL, fleet_run
 from made_up_runs import DEVICE, FEW_CUTLASS, FEW_WGMMA, compile_example, kept_bundle, made_up_run
 
 import tiletune
@@ -20,6 +21,7 @@ from tiletune.codegen.toolchain import find_host_compiler
 from tiletune.export.bundle import export_bundle
 from tiletune.export.winners import read_tuned
 from tiletune.serving.library import Library
+from tiletune.studies.storage.merge import merge_runs
 
 pytestmark = [pytest.mark.compiler, pytest.mark.filterwarnings("ignore:.*was timed on")]
 
@@ -56,21 +58,58 @@ def bundle(run, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def load_on(tmp_path_factory):
+def driver(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
     command = [find_host_compiler()[0], "-shared", "-fPIC", "-xc++", "-", "-o", "libcuda.so.1"]
     subprocess.run(command, input=DRIVER, text=True, cwd=folder, check=True)
+    return folder
 
+
+@pytest.fixture
+def load_on(driver):
     def load(bundle, majors, model):
         script = (
             "import sys, tiletune; tiletune.load(sys.argv[1])\n"
             "assert not {'optuna', 'pandas', 'jinja2', 'torch'} & sys.modules.keys()"
         )
-        machine = os.environ | {"LD_LIBRARY_PATH": str(folder), "MAJORS": majors, "MODEL": model}
+        machine = os.environ | {"LD_LIBRARY_PATH": str(driver), "MAJORS": majors, "MODEL": model}
         command = [sys.executable, "-c", script, bundle]
         return subprocess.run(command, env=machine, capture_output=True, text=True).stderr
 
     return load
+
+
+def test_a_merged_run_serves_each_gpu_its_own_winners(driver, tmp_path):
+    runs = [
+        fleet_run(tmp_path / model, model, {SMALL: 10}, place=place, hashed=True)
+        for place, model in enumerate(("H100", "H200"))
+    ]
+    winners = [tiletune.load(run).lookup(SMALL)["kernel"] for run in runs]
+    assert winners[0] != winners[1]
+    merge_runs(runs, tmp_path / "fleet", print)
+    bundle = export_bundle(tmp_path / "fleet")
+    assert json.loads((bundle / "bundle.json").read_text())["format_version"] == 2
+    script = (
+        "import sys, tiletune\n"
+        "table, problem = tiletune.load(sys.argv[1]), tiletune.Problem.gemm(16, 512, 256)\n"
+        "library = table._dispatcher.library\n"
+        "library._opened[-1] = library._opened[0]  # this driver cannot load kernels\n"
+        "print(library.plan(problem).kernel)\n"
+        "print(table.lookup(problem)['kernel'])"
+    )
+
+    def served(major, model):
+        machine = os.environ | {"LD_LIBRARY_PATH": str(driver), "MAJORS": major, "MODEL": model}
+        command = [sys.executable, "-c", script, bundle]
+        done = subprocess.run(command, env=machine, capture_output=True, text=True)
+        return done.stdout.split(), done.stderr
+
+    assert served("9", "H100") == ([winners[0]] * 2, "")
+    assert served("9", "H200") == ([winners[1]] * 2, "")
+    kernels, said = served("9", "H800")
+    assert kernels == [winners[0]]
+    assert "was timed on the H100, and this GPU is the H800" in said
+    assert served("8", "A100")[1].count("holds code for sm90, and the A100 is sm80") == 2
 
 
 def test_it_holds_the_timed_binaries_and_their_sources(run, bundle):

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tiletune
-from tiletune.cli import audit, check, doctor, replay, report, results, run, shapes, space
+from tiletune.cli import audit, check, doctor, merge, replay, report, results, run, shapes, space
 from tiletune.errors import TiletuneError
 
 BAD_INPUT = 2
@@ -32,6 +32,7 @@ for command in (
     report.report,
     results.export,
     replay.replay,
+    merge.merge,
     doctor.doctor,
 ):
     app.command()(command)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tiletune.cli import options as o
+from tiletune.cli.results import print_by_gpu
 from tiletune.errors import TiletuneError
 
 if TYPE_CHECKING:
@@ -63,13 +64,12 @@ def replay(
 
 
 def _rebuild(source: Path, out: Path | None, as_json: bool) -> None:
-    from tiletune.cli.printing import print_table
     from tiletune.studies.replay.rebuild import rebuilt_folder
     from tiletune.studies.replay.rebuild import replay as rebuild
 
     best, folder = rebuild(source, out), out or rebuilt_folder(source)
     print(f"These are recorded times; nothing was run. Wrote {folder}", file=sys.stderr)
-    print_table(best, as_json)
+    print_by_gpu(best, as_json)
 
 
 def _search(source: Path, strategy: "Strategy", out: Path | None, as_json: bool) -> None:

@@ -8,9 +8,11 @@ import typer
 
 from tiletune.cli import options as o
 from tiletune.errors import TiletuneError, require_choice
-from tiletune.studies.storage.recovery import catch_up
+from tiletune.studies.storage.recovery import current_tables
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from tiletune.export.winners import Tuned
 
 _FILE_NAMES = {"header": "tiletune_kernels.cuh", "nanoflow": "nanoflow.json"}
@@ -21,10 +23,21 @@ Trials = Annotated[bool, typer.Option("--trials", help="Every trial, and not onl
 
 def show(folder: Folder, trials: Trials = False, json: o.Json = False) -> None:
     """Show a run's results."""
-    from tiletune.cli.printing import print_table
-    from tiletune.formats.run_folder import find_table, read_table
+    print_by_gpu(_joined(current_tables(folder, trials)), json)
 
-    print_table(read_table(find_table(catch_up(folder), trials)), json)
+
+def print_by_gpu(table: "pa.Table", as_json: bool) -> None:
+    """Print a table, with the rows of each GPU model and target under a heading of their own."""
+    from tiletune.cli.printing import print_table
+    from tiletune.formats.fleet import Gpu
+
+    gpus = list(map(Gpu.of, [] if as_json else table.to_pylist()))
+    if len(set(gpus)) < 2:
+        print_table(table, as_json)
+        return
+    for number, gpu in enumerate(dict.fromkeys(gpus)):
+        print("\n" * bool(number) + f"{gpu}:")
+        print_table(table.filter([each == gpu for each in gpus]), as_json)
 
 
 def export(
@@ -47,45 +60,55 @@ def export(
 ) -> None:
     """Hand a run's kernels to an engine, or write its table in another format."""
     from tiletune.formats.encoders import ENCODERS
+    from tiletune.formats.fleet import require_unmerged
     from tiletune.formats.ownership import export_parquet, write_output
-    from tiletune.formats.run_folder import EXPORT_FOLDER, find_table, read_table
+    from tiletune.formats.run_folder import EXPORT_FOLDER
 
     require_choice("format", format, ["bundle", *_FILE_NAMES, *ENCODERS])
     if trials and format not in ENCODERS:
         raise TiletuneError(f"--trials is for {', '.join(ENCODERS)}, not {format}; leave it out")
     if max_kernels and format in ENCODERS:
         raise TiletuneError(f"--max-kernels is for kernels, not a {format} table; leave it out")
-    source = find_table(catch_up(folder), trials)
-    home = folder if folder.is_dir() else folder.parent  # `source` may be in a temporary copy
+    sources = current_tables(folder, trials)
+    home = folder if folder.is_dir() else folder.parent  # `sources` may be in a temporary copy
+    if format in _FILE_NAMES and sources[1:]:
+        require_unmerged(home)
     if format == "bundle":
-        _export_bundle(source, out or home / "bundle", max_kernels)
+        _export_bundle(sources, out or home / "bundle", max_kernels)
         return
     if out is None and format != "parquet":
-        sys.stdout.buffer.write(_content(source, format, max_kernels))
+        sys.stdout.buffer.write(_content(sources, format, max_kernels))
         return
     if out is None or out.is_dir():
-        name = _FILE_NAMES.get(format) or source.with_suffix(f".{format}").name
+        name = _FILE_NAMES.get(format) or sources[0].with_suffix(f".{format}").name
         out = (out or home / EXPORT_FOLDER) / name
     if format == "parquet":
-        export_parquet(out, read_table(source))
+        export_parquet(out, _joined(sources))
     else:
-        write_output(out, _content(source, format, max_kernels))
+        write_output(out, _content(sources, format, max_kernels))
     _say(f"Wrote {out}")
 
 
-def _export_bundle(source: Path, out: Path, max_kernels: int | None) -> None:
+def _export_bundle(sources: list[Path], out: Path, max_kernels: int | None) -> None:
     from tiletune.export.bundle import write_bundle
 
-    _say(f"Wrote {out}: {write_bundle(_chosen(source, max_kernels), out, _say)}")
+    runs = [_chosen(source, max_kernels) for source in sources]
+    _say(f"Wrote {out}: {write_bundle(runs, out, _say)}")
 
 
-def _content(source: Path, format: str, max_kernels: int | None) -> bytes:
-    from tiletune.formats.encoders import ENCODERS
+def _joined(sources: list[Path]) -> "pa.Table":
+    from tiletune.formats.fleet import join_tables
     from tiletune.formats.run_folder import read_table
 
+    return join_tables([read_table(source) for source in sources])
+
+
+def _content(sources: list[Path], format: str, max_kernels: int | None) -> bytes:
+    from tiletune.formats.encoders import ENCODERS
+
     if format in ENCODERS:
-        return ENCODERS[format](read_table(source))
-    return _for_engine(source, format, max_kernels)
+        return ENCODERS[format](_joined(sources))
+    return _for_engine(sources[0], format, max_kernels)
 
 
 def _for_engine(source: Path, format: str, max_kernels: int | None) -> bytes:

@@ -25,10 +25,12 @@ def require_as_timed(tuned: Tuned, configs: Sequence[Config]) -> None:
     So an equal hash shows both that the cache's binary, or a new build, is what was timed, and
     that the templates still give its source.
     """
-    timed = {timing.kernel: timing.row["kernel_hash"] for timing in reversed(tuned.timings)}
+    timed = {timing.kernel: {timing.row["kernel_hash"]} for timing in reversed(tuned.timings)}
+    for winner in tuned.winners:  # in a merged run, one kernel may have won as two builds
+        timed[winner.kernel].add(winner.row["kernel_hash"])
     with Builder(_timing_toolchain(tuned), Cache()) as builder:
         for config in configs:
-            if builder.kernel_hash(config, tuned.timed_on) != timed[config.kernel_name]:
+            if {builder.kernel_hash(config, tuned.timed_on)} != timed[config.kernel_name]:
                 raise TiletuneError(
                     f"{config.kernel_name} cannot be had as it was timed: "
                     f"{_change(tuned.environment, builder.toolchain)}. {tuned.remedy}"

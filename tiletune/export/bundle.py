@@ -20,15 +20,16 @@ from tiletune.errors import TiletuneError
 from tiletune.export.binaries import build_all
 from tiletune.export.budget import within_budget
 from tiletune.export.bundle_folder import require_bundle_folder, write_bundle_files
-from tiletune.export.dispatch_file import Builds, dispatch_text
+from tiletune.export.dispatch_file import Builds, dispatch_text, join_dispatch_texts
 from tiletune.export.routes import plan_products
 from tiletune.export.winners import Tuned, read_tuned
 from tiletune.formats.encoders import ENCODERS
-from tiletune.formats.run_folder import BEST_FILE, find_table, version_for
+from tiletune.formats.fleet import FLEET_FORMAT, join_tables
+from tiletune.formats.run_folder import BEST_FILE, version_for
 from tiletune.serving.bundle import DISPATCH_FILE, LIBRARY_FILE, MANIFEST_FILE
 from tiletune.space.config import Config
 from tiletune.space.families import find_family
-from tiletune.studies.storage.recovery import catch_up
+from tiletune.studies.storage.recovery import current_tables
 
 _HEADER, _LIBRARY_SOURCE = "include/tiletune.h", "sources/libtiletune.cpp"
 _FIXED_SOURCES = {
@@ -52,34 +53,46 @@ def export_bundle(
     Args:
         run: The folder of a run, or its `best.parquet`.
         out: The bundle's folder, which is returned; by default `bundle` in the run's.
-        max_kernels: Keep only so many kernels, those that lose least.
+        max_kernels: Keep only so many kernels for each GPU, those that lose least.
 
     Raises:
         TiletuneError: The run was not measured, or its kernels cannot be had as they were timed.
     """
     run = Path(run)
-    tuned = read_tuned(find_table(catch_up(run)))
+    runs = [read_tuned(table) for table in current_tables(run)]
     folder = Path(out) if out is not None else (run if run.is_dir() else run.parent) / "bundle"
     if max_kernels is not None:
-        tuned = within_budget(tuned, max_kernels)
-    write_bundle(tuned, folder, note=lambda line: warnings.warn(line, stacklevel=4))
+        runs = [within_budget(tuned, max_kernels) for tuned in runs]
+    write_bundle(runs, folder, note=lambda line: warnings.warn(line, stacklevel=4))
     return folder
 
 
-def write_bundle(tuned: Tuned, out: Path, note: Callable[[str], None]) -> str:
-    """Write a bundle to the folder `out`, and return a sentence on what it holds."""
+def write_bundle(runs: Sequence[Tuned], out: Path, note: Callable[[str], None]) -> str:
+    """Write a bundle of each GPU's run to the folder `out`; return a sentence on what it holds."""
     require_bundle_folder(out)
-    chosen, products = tuned.winners, plan_products(tuned)
-    configs = {r.config.kernel_name: r.config for product in products for r in product.routes}
-    built = build_all(tuned, list(configs.values()))
+    files: dict[str, bytes] = {}
+    sections, tables, shipped, capabilities = [], [], set[str](), set[int]()
+    # The library takes the first section that suits a GPU, so the newest targets come first.
+    for tuned in sorted(runs, key=lambda run: (-run.target.capability, run.timed_on)):
+        products = plan_products(tuned)
+        configs = {r.config.kernel_name: r.config for product in products for r in product.routes}
+        built = build_all(tuned, list(configs.values()))
+        binaries, builds = _binaries(built)
+        device = str(tuned.winners[0].row["device"])
+        sections.append(dispatch_text(device, binaries, builds, products))
+        tables.append(_table(tuned, built[tuned.target.capability]))
+        files |= binaries
+        files |= {name: text.encode() for name, text in _sources(list(configs.values())).items()}
+        shipped.update(configs)
+        capabilities.update(built)
 
-    files, builds = _binaries(built)
-    files[DISPATCH_FILE] = dispatch_text(str(chosen[0].row["device"]), files, builds, products)
-    files[BEST_FILE] = _table(tuned, built[tuned.target.capability])
-    files |= {name: source.encode() for name, source in _sources(list(configs.values())).items()}
+    problems = {winner.problem for tuned in runs for winner in tuned.winners}
+    version = max(version_for(problems), FLEET_FORMAT if runs[1:] else 1)
+    files[DISPATCH_FILE] = join_dispatch_texts(sections, version)
+    files[BEST_FILE] = ENCODERS["parquet"](join_tables(tables))
     files[LIBRARY_FILE] = _compile_library(files)
     manifest = {
-        "format_version": version_for(winner.problem for winner in chosen),
+        "format_version": version,
         "tiletune_version": tiletune.__version__,
         "sha256": {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)},
     }
@@ -87,9 +100,10 @@ def write_bundle(tuned: Tuned, out: Path, note: Callable[[str], None]) -> str:
     for path, kept in write_bundle_files(out, files).items():
         note(f"{path} was not as tiletune wrote it, and is kept as {kept.name}.")
 
+    gpus = f" on {len(runs)} GPUs" if runs[1:] else ""
     return (
-        f"{_counted(len(configs), 'kernel')} for {_counted(len(chosen), 'problem')}, built for "
-        f"{' and '.join(f'sm{each}' for each in sorted(built))}, "
+        f"{_counted(len(shipped), 'kernel')} for {_counted(len(problems), 'problem')}{gpus}, "
+        f"built for {' and '.join(f'sm{each}' for each in sorted(capabilities))}, "
         f"{sum(map(len, files.values())) / 1e6:.1f} MB."
     )
 
@@ -116,11 +130,11 @@ def _binaries(built: Mapping[int, Mapping[str, Artifact]]) -> tuple[dict[str, by
     return files, builds
 
 
-def _table(tuned: Tuned, for_target: Mapping[str, Artifact]) -> bytes:
+def _table(tuned: Tuned, for_target: Mapping[str, Artifact]) -> pa.Table:
     rows = [
         {**timing.row, "target_hash": for_target[timing.kernel].hash} for timing in tuned.winners
     ]
-    return ENCODERS["parquet"](pa.Table.from_pylist(rows, schema=tuned.best.schema))
+    return pa.Table.from_pylist(rows, schema=tuned.best.schema)
 
 
 def _sources(configs: Sequence[Config]) -> dict[str, str]:

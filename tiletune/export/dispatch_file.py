@@ -28,7 +28,15 @@ def dispatch_text(
     for product in products:
         records += _product_records(product, places)
     body = "".join("\n" + " ".join(map(str, record)) for record in records).encode() + b"\n"
-    version = version_for(product.problem for product in products)
+    return _with_heading(version_for(product.problem for product in products), body)
+
+
+def join_dispatch_texts(texts: Sequence[bytes], version: int) -> bytes:
+    """One file with a section for each GPU model, from the file that each would have alone."""
+    return _with_heading(version, b"\n" + b"".join(text.partition(b"\n")[2] for text in texts))
+
+
+def _with_heading(version: int, body: bytes) -> bytes:
     return f"tiletune {version} {zlib.adler32(body)}".encode() + body
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from tiletune.errors import TiletuneError
+from tiletune.formats.fleet import require_one_gpu
 from tiletune.formats.run_folder import (
     ENVIRONMENT_KEY,
     JOURNAL_FILE,
@@ -125,6 +126,7 @@ def read_tuned(file: Path) -> Tuned:
             f"{file} holds the cost model's guesses, which were never run or verified; "
             f"tune on a GPU"
         )
+    require_one_gpu(rows, file)
     trials = file.with_name(TRIALS_FILE)
     trial_rows = read_table(trials).to_pylist() if trials.is_file() else []
     gaps = _read_gaps(file.parent)

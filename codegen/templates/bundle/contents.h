@@ -147,7 +147,8 @@ bool read_record(tiletune_bundle &bundle, const string &word, std::istream &in) 
   return false;
 }
 
-int read_dispatch(tiletune_bundle &bundle) {
+// Each device record begins the section of one GPU model. This reads one, and counts them all.
+int read_dispatch(tiletune_bundle &bundle, int section, int &sections) {
   const string name = "dispatch.txt";
   string text, line, word;
   CHECK(read_file(bundle, name, text));
@@ -162,9 +163,11 @@ int read_dispatch(tiletune_bundle &bundle) {
                     "reads " + to_string(kFormatVersion) + "; link with the bundle's own library");
   }
   bool intact = version > 0 && checksum == adler32(text.substr(line.size()));
-  while (intact && std::getline(lines, line)) {
+  for (sections = 0; intact && std::getline(lines, line);) {
     std::istringstream fields(line);
-    intact = fields >> word && read_record(bundle, word, fields);
+    intact = bool(fields >> word);
+    sections += word == "device";
+    if (intact && sections == section + 1) intact = read_record(bundle, word, fields);
   }
   if (!intact || bundle.kernels.empty()) return bad_file(bundle, name, "is damaged");
 
