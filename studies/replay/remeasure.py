@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tiletune.errors import TiletuneError
+from tiletune.formats.fleet import gpu_folders
 from tiletune.runner.backends import live_evaluators
+from tiletune.runner.device import Device, NoDevice, find_devices
 from tiletune.runner.evaluator import Evaluator
 from tiletune.runner.machine import find_machine
 from tiletune.runner.result import Comparison, Result
 from tiletune.space.families import config_from_key, find_family
 from tiletune.space.problem import Problem
 from tiletune.space.rules import broken_rules
-from tiletune.space.target import Target
+from tiletune.space.target import Target, find_target
 from tiletune.studies.records import History
+from tiletune.studies.storage.archive import load_histories
 
 MOST_DRIFT = 0.05
 
@@ -24,7 +28,7 @@ class Remeasured:
 
     problem: Problem
     kernel: str
-    recorded_us: float
+    recorded_us: float | None
     recorded_speedup: float | None
     result: Result
     speedup: float | None
@@ -53,13 +57,35 @@ class Remeasured:
         }
 
 
-def remeasure_here(
-    histories: Sequence[History], note: Callable[[str], None]
-) -> tuple[str, list[Remeasured]]:
-    """The GPU's name, and each winner on it. The study is left as it is."""
+def require_devices() -> list[Device]:
+    """The GPUs that are here, of which there must be one."""
+    try:
+        return find_devices()
+    except NoDevice as absence:
+        raise TiletuneError(f"--remeasure needs a GPU, but {absence}; run `tune doctor`") from None
+
+
+def remeasure_here(source: Path, note: Callable[[str], None]) -> tuple[str, list[Remeasured]]:
+    """The GPU's name, and each winner on it. Of a merged run, those of this GPU's model."""
+    model = None
+    if folders := gpu_folders(source):
+        names = {device.name for device in require_devices()}
+        runs = [
+            run for run in map(load_histories, folders) if run[0].environment["device"] in names
+        ]
+        if not runs:
+            raise TiletuneError(
+                f"{source} has no run of the {min(names)}; to time another GPU's winners here, "
+                f"give {' or '.join(map(str, folders))}"
+            )
+        histories = max(runs, key=lambda run: find_target(run[0].environment["arch"]).capability)
+        model = histories[0].environment["device"]
+    else:
+        histories = load_histories(source)
     if not any(history.winner for history in histories):
         raise TiletuneError("the study has no winner to time again; run `tune run` first")
-    if (device := (machine := find_machine(histories[0].environment["arch"])).device) is None:
+    machine = find_machine(histories[0].environment["arch"], model=model)
+    if (device := machine.device) is None:
         raise TiletuneError(f"--remeasure needs a GPU, but {machine.absence}; run `tune doctor`")
     with live_evaluators(machine, note) as evaluators:
         return device.name, remeasure(histories, machine.target, evaluators[0])

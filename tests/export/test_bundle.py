@@ -112,6 +112,16 @@ def test_a_merged_run_serves_each_gpu_its_own_winners(driver, tmp_path):
     assert served("8", "A100")[1].count("holds code for sm90, and the A100 is sm80") == 2
 
 
+def test_a_merged_winner_that_was_timed_as_another_build_is_refused(tmp_path):
+    now = fleet_run(tmp_path / "now", "H100", {SMALL: 10}, hashed=True)
+    old = fleet_run(tmp_path / "old", "H100", {(twin := Problem.gemm(15, 512, 256)): 10})
+    merge_runs([now, old], tmp_path / "both", print)
+    table = tiletune.load(tmp_path / "both")
+    assert table.lookup(SMALL)["kernel"] == table.lookup(twin)["kernel"]
+    with pytest.raises(TiletuneError, match="cannot be had as it was timed"):
+        export_bundle(tmp_path / "both")
+
+
 def test_it_holds_the_timed_binaries_and_their_sources(run, bundle):
     shipped = {path.read_bytes() for path in bundle.glob("kernels/sm90/*")}
     for winner in read_tuned(run / "best.parquet").winners:

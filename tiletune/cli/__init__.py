@@ -8,7 +8,19 @@ from typing import Annotated
 import typer
 
 import tiletune
-from tiletune.cli import audit, check, doctor, merge, replay, report, results, run, shapes, space
+from tiletune.cli import (
+    audit,
+    check,
+    diff,
+    doctor,
+    merge,
+    replay,
+    report,
+    results,
+    run,
+    shapes,
+    space,
+)
 from tiletune.errors import TiletuneError
 
 BAD_INPUT = 2
@@ -33,6 +45,7 @@ for command in (
     results.export,
     replay.replay,
     merge.merge,
+    diff.diff,
     doctor.doctor,
 ):
     app.command()(command)

@@ -54,7 +54,9 @@ def print_table(table: "pa.Table", as_json: bool) -> None:
         print_grid(headings, map(_trial, rows))
     elif not rows[0]["device"]:
         headings = ("problem", "kernel (predicted, never run)", ">registers")
-        print_grid(headings, ((_problem(r), _kernel(r), _cell(r["registers"])) for r in rows))
+        print_grid(
+            headings, ((problem_label(r), kernel_label(r), _cell(r["registers"])) for r in rows)
+        )
     else:
         headings = ("problem", "kernel", ">us", ">TFLOP/s", ">cuBLAS us", ">speed-up", "")
         print_grid(headings, map(_winner, rows))
@@ -67,11 +69,11 @@ def _cell(value: float | None, style: str = "") -> str:
     return "-" if value is None else format(value, style)
 
 
-def _problem(row: Row) -> str:
+def problem_label(row: Row) -> str:
     return f"{row['name']}: " * bool(row["name"]) + str(Problem.from_row(row))
 
 
-def _kernel(row: Row) -> str:
+def kernel_label(row: Row) -> str:
     """The name, without the parts that the rest of the line or the hash column gives."""
     label = row["kernel"].removeprefix(f"{row['family']}_{row['problem']}_").rpartition("_")[0]
     return f"{row['family']} {label.replace('_', ' ')}"
@@ -81,9 +83,9 @@ def _winner(row: Row) -> list[str]:
     times = [_cell(row[name], ",.1f") for name in ("time_us", "tflops", "baseline_us")]
     remarks = {"cuBLAS is faster": row["baseline_faster"], "outdated": row.get("outdated")}
     remark = ", ".join(text for text, applies in remarks.items() if applies)
-    return [_problem(row), _kernel(row), *times, _cell(row["speedup"], ".2f"), remark]
+    return [problem_label(row), kernel_label(row), *times, _cell(row["speedup"], ".2f"), remark]
 
 
 def _trial(row: Row) -> list[str]:
     outcome = (row["status"], _cell(row["time_us"], ",.1f"), row["message"] or "")
-    return [_problem(row), str(row["trial"]), _kernel(row), *outcome]
+    return [problem_label(row), str(row["trial"]), kernel_label(row), *outcome]

@@ -23,7 +23,8 @@ def replay(
         Path,
         typer.Argument(
             metavar="DIR",
-            help="The --out folder of a run, a recording, or `example` for the one in the package.",
+            help="The --out folder of a run, a recording, or `example` for the one in the package. "
+            "With --remeasure, also a bundle.",
         ),
     ],
     sampler: Annotated[
@@ -38,7 +39,7 @@ def replay(
         list[Path] | None, typer.Option(metavar="DIR", help="An earlier run for it to learn from.")
     ] = None,
     remeasure: Annotated[
-        bool, typer.Option("--remeasure", help="Build and time the winners here; report drift.")
+        bool, typer.Option("--remeasure", help="Verify and time the winners here; report drift.")
     ] = False,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write there, and leave DIR as it is.")
@@ -46,6 +47,7 @@ def replay(
     json: o.Json = False,
 ) -> None:
     """Rebuild a recorded study, or search its times anew. Only --remeasure needs a GPU."""
+    from tiletune.serving.bundle import is_bundle
     from tiletune.studies.search.strategy import Strategy
     from tiletune.studies.storage.archive import EXAMPLE
 
@@ -56,6 +58,8 @@ def replay(
         raise TiletuneError("--remeasure only times the winners again; leave the other options out")
     if remeasure:
         _remeasure(source, json)
+    elif is_bundle(source):
+        raise TiletuneError(f"{source} is a bundle, which holds no study; add --remeasure")
     elif searches:
         strategy = Strategy(trials, sampler or "model", seed or 0, tuple(warm_start or ()))
         _search(source, strategy, out, json)
@@ -114,10 +118,12 @@ def _search(source: Path, strategy: "Strategy", out: Path | None, as_json: bool)
 
 def _remeasure(source: Path, as_json: bool) -> None:
     from tiletune.cli.printing import print_grid, print_json
+    from tiletune.export.remeasure import remeasure_bundle
+    from tiletune.serving.bundle import is_bundle
     from tiletune.studies.replay.remeasure import MOST_DRIFT, remeasure_here
-    from tiletune.studies.storage.archive import load_histories
 
-    device, winners = remeasure_here(load_histories(source), partial(print, file=sys.stderr))
+    measure = remeasure_bundle if is_bundle(source) else remeasure_here
+    device, winners = measure(source, partial(print, file=sys.stderr))
     if as_json:
         print_json(each.to_row() | {"device": device} for each in winners)
     else:
@@ -133,7 +139,7 @@ def _remeasure(source: Path, as_json: bool) -> None:
         cells = (
             [
                 str(each.problem),
-                f"{each.recorded_us:,.1f}",
+                f"{each.recorded_us:,.1f}" if each.recorded_us else "-",
                 f"{each.result.time_us:,.1f}" if each.result.ok else "-",
                 *(f"{x:.3f}" if x else "-" for x in (each.recorded_speedup, each.speedup)),
                 "-" if each.change is None else f"{each.change:+.1%}",
@@ -147,7 +153,7 @@ def _remeasure(source: Path, as_json: bool) -> None:
         print(f"Timed on {device}.")
     if drifted := sum(each.drifted for each in winners):
         print(
-            f"{drifted} of {len(winners)} winners failed, or moved by over {MOST_DRIFT:.0%} "
+            f"{drifted} of {len(winners)} kernels failed, or moved by over {MOST_DRIFT:.0%} "
             f"against the baseline; tune them again with another --out.",
             file=sys.stderr,
         )
