@@ -22,6 +22,7 @@ from tiletune.export.budget import within_budget
 from tiletune.export.bundle_folder import require_bundle_folder, write_bundle_files
 from tiletune.export.dispatch_file import Builds, dispatch_text, join_dispatch_texts
 from tiletune.export.routes import plan_products
+from tiletune.export.trmm_routes import with_near_trmms
 from tiletune.export.winners import Tuned, read_tuned
 from tiletune.formats.encoders import ENCODERS
 from tiletune.formats.fleet import FLEET_FORMAT, join_tables
@@ -74,7 +75,7 @@ def write_bundle(runs: Sequence[Tuned], out: Path, note: Callable[[str], None]) 
     sections, tables, shipped, capabilities = [], [], set[str](), set[int]()
     # The library takes the first section that suits a GPU, so the newest targets come first.
     for tuned in sorted(runs, key=lambda run: (-run.target.capability, run.timed_on)):
-        products = plan_products(tuned)
+        products = with_near_trmms(tuned, plan_products(tuned))
         configs = {r.config.kernel_name: r.config for product in products for r in product.routes}
         built = build_all(tuned, list(configs.values()))
         binaries, builds = _binaries(built)

@@ -54,7 +54,8 @@ def _product_records(
         span = (1, MAX_EXTENT) if one.sizes else (route.first, route.last)
         options = (*route.config.launch_options, *[0] * MOST_LAUNCH_AXES)[:MOST_LAUNCH_AXES]
         kernel = places[route.config.kernel_name]
-        yield "plan", *span, route.multiple, kernel, _faster_vendor(route), *map(int, options)
+        launch = kernel, _faster_vendor(route), *map(int, options)
+        yield "plan", *span, route.multiple, *launch, *route.columns
 
 
 def _tensor_words(name: str, tensor: Tensor) -> Sequence[object]:

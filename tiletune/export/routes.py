@@ -27,6 +27,7 @@ class Route:
 
     Attributes:
         timing: The winner, if this is the route of a tuned m.
+        columns: The first n, the last and its multiple, if n varies too.
     """
 
     first: int
@@ -34,6 +35,7 @@ class Route:
     multiple: int
     config: Config
     timing: Timing | None = None
+    columns: tuple[int, ...] = ()
 
     def holds(self, m: int) -> bool:
         return self.first <= m <= self.last and m % self.multiple == 0
@@ -41,14 +43,24 @@ class Route:
 
 @dataclass(frozen=True)
 class RoutedProblem:
-    """A problem at any m, with its routes. A call takes the first route that holds its m."""
+    """A problem at any m, with its routes. A call takes the first route that holds its m.
+
+    Attributes:
+        any_n: It is a row-major TRMM whose n varies too, as its routes' `columns` say.
+    """
 
     problem: Problem
     routes: tuple[Route, ...]
+    any_n: bool = False
 
     @property
     def extents(self) -> tuple[int, ...]:
-        """The m, n and k of its row-major form, with 0 for those that follow the routes' m."""
+        """The m, n and k of its row-major form, with 0 for those that follow the routes' m.
+
+        With `any_n`, k is -1. No call has that k, so a library of 0.1.0 passes the record over.
+        """
+        if self.any_n:
+            return 0, 0, -1
         one = self.problem.row_major
         other = one if one.sizes else resized(self.problem, 1 + (self.problem.m == 1)).row_major
         pairs = ((one.m, other.m), (one.n, other.n), (one.k, other.k))
@@ -93,7 +105,7 @@ def _between(
         if not least <= 2 * m <= 4 * most:
             limit_us = FAR_SLACK * tuned.hardware.roofline_us(problem) + FAR_SLACK_US
             estimates = [estimate for estimate in estimates if estimate.model_us < limit_us]
-        return _ranked(estimates, shipped)
+        return ranked_configs(estimates, shipped)
 
     @cache
     def shortlist(m: int) -> list[str]:
@@ -132,26 +144,30 @@ def _extend(routes: list[Route], new: Route) -> None:
     routes.append(new)
 
 
-def _ranked(estimates: Sequence[Estimate], shipped: Collection[str]) -> list[Config]:
+def ranked_configs(estimates: Sequence[Estimate], shipped: Collection[str]) -> list[Config]:
+    """Return the fastest first. A kernel that the bundle lacks so far must gain a little."""
+
     def cost(estimate: Estimate) -> float:
         return estimate.cost * (1 if estimate.config.kernel_name in shipped else WORTH_SHIPPING)
 
     return [estimate.config for estimate in sorted(estimates, key=cost)]
 
 
+def odd_ends(first: int, last: int, multiple: int) -> list[int]:
+    """Return a number's first and last multiple in a span, and its first and last odd one.
+
+    A kernel that is legal at these is legal at all of its multiples there, because rules bound a
+    size or ask that something divide it.
+    """
+    low, high = -(-first // multiple), last // multiple
+    return [end * multiple for end in {low, low | 1, high - 1 | 1, high} if low <= end <= high]
+
+
 def _cover(
     tuned: Tuned, like: Problem, first: int, last: int, ranked: Sequence[Config]
 ) -> Iterator[tuple[int, Config]]:
-    """Yield the best kernel for a bucket, then the best for the sizes that it cannot take.
-
-    A kernel is taken for legal on a bucket's multiples of a number if it is on the first and the
-    last odd one of them. Rules bound m, or ask that something divide it.
-    """
-    probes = {}
-    for multiple in MULTIPLES:
-        low, high = -(-first // multiple), last // multiple
-        ends = {low, low | 1, high - 1 | 1, high}
-        probes[multiple] = [resized(like, e * multiple) for e in ends if low <= e <= high]
+    """Yield the best kernel for a bucket, then the best for the sizes that it cannot take."""
+    probes = {each: [resized(like, m) for m in odd_ends(first, last, each)] for each in MULTIPLES}
     for config in ranked:
         legal = (
             m for m, ends in probes.items() if ends and all(tuned.allows(config, p) for p in ends)

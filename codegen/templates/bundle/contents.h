@@ -19,9 +19,20 @@ struct Kernel {
 
 struct Product;
 
-// The kernel for the multiples of `multiple` from `first` to `last`.
+// The multiples of `multiple` from `first` to `last`.
+struct Span {
+  int32_t first = 0, last = 0, multiple = 1;
+
+  bool holds(int32_t size) const { return first <= size && size <= last && size % multiple == 0; }
+};
+
+// As a product's k: it is a TRMM whose m and n vary apart, and k is the one on the triangle's side.
+constexpr int32_t kTriangleOrder = -1;
+
+// The kernel for a span of sizes. `columns` is the span of n, where that varies apart from m.
 struct Plan : tiletune_plan {
-  int32_t first, last, multiple, options[8];
+  Span sizes, columns;
+  int32_t options[8];
   size_t kernel_index;
   string vendor;
   const tiletune_bundle *bundle;
@@ -48,7 +59,7 @@ struct Product {
   std::vector<Plan> plans;  // the first that serves is the one to use
 
   bool is(const tiletune_problem &p) const {
-    return (!n || n == p.n) && (!k || k == p.k) && flags == p.flags &&
+    return (!n || n == p.n) && (k <= 0 || k == p.k) && flags == p.flags &&
            count == std::max(p.count, 1) && p.kind && kind == p.kind && p.dtype &&
            dtype == p.dtype && p.layout && layout == p.layout && sizes.empty() == !p.sizes &&
            std::equal(sizes.begin(), sizes.end(), p.sizes);
@@ -56,10 +67,12 @@ struct Product {
 };
 
 bool Plan::serves(int32_t m, int32_t n, int32_t k) const {
+  if (product->k == kTriangleOrder) {
+    return sizes.holds(m) && columns.holds(n) && k == (product->flags & TILETUNE_RIGHT ? n : m);
+  }
   int32_t size = product->m ? n : m;
   auto is = [&](int32_t tuned, int32_t given) { return given == (tuned ? tuned : size); };
-  return first <= size && size <= last && size % multiple == 0 && is(product->m, m) &&
-         is(product->n, n) && is(product->k, k);
+  return sizes.holds(size) && is(product->m, m) && is(product->n, n) && is(product->k, k);
 }
 
 }  // namespace
@@ -140,9 +153,13 @@ bool read_record(tiletune_bundle &bundle, const string &word, std::istream &in) 
   }
   if (word == "plan" && !bundle.products.empty()) {
     Plan &p = bundle.products.back().plans.emplace_back();
-    in >> p.first >> p.last >> p.multiple >> p.kernel_index >> p.vendor;
+    in >> p.sizes.first >> p.sizes.last >> p.sizes.multiple >> p.kernel_index >> p.vendor;
     for (int32_t &option : p.options) in >> option;
-    return in && p.multiple > 0 && p.kernel_index < bundle.kernels.size();
+    if (bundle.products.back().k == kTriangleOrder) {
+      in >> p.columns.first >> p.columns.last >> p.columns.multiple;
+    }
+    return in && p.sizes.multiple > 0 && p.columns.multiple > 0 &&
+           p.kernel_index < bundle.kernels.size();
   }
   return false;
 }
