@@ -33,6 +33,16 @@ class Doubling(PassingOn):
         return 2 * result if func is linear else result
 
 
+class Quantized(Parameter):
+    """Stands for the subclasses whose operators are their own, as distributed ones' are."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise LookupError("its own operator ran")
+
+
 class Marked(torch.Tensor):
     """Results keep this type, which a kernel's output would lose."""
 
@@ -70,6 +80,13 @@ def test_subclasses_that_change_behaviour_are_not(table):
     mode = torch._subclasses.FakeTensorMode()
     assert table.linear(mode.from_tensor(x), mode.from_tensor(weight)).shape == (6, 4)
     assert table.stats()["unsuitable"] == 3 and not launches(table)
+
+
+def test_a_parameter_with_operators_of_its_own_is_not(table):
+    weight = torch.Tensor._make_subclass(Quantized, torch.randn(4, 8))
+    with pytest.raises(LookupError, match="its own operator ran"):
+        table.linear(torch.randn(6, 8), weight)
+    assert not launches(table)
 
 
 def test_tangents_and_vmap_stay_with_pytorch(table):
