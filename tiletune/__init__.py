@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tiletune.errors import TiletuneError
     from tiletune.export.bundle import export_bundle
+    from tiletune.serving.plan import Plan
     from tiletune.space.families.custom import add_family
     from tiletune.space.problem import Problem
     from tiletune.space.rules import problem_rule, rule
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "Plan",
     "Problem",
     "Table",
     "TiletuneError",
@@ -31,6 +33,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Plan": "serving.plan",
     "Problem": "space.problem",
     "Table": "table",
     "TiletuneError": "errors",
@@ -47,4 +50,12 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'tiletune' has no attribute {name!r}")
-    return getattr(import_module(f"tiletune.{_HOMES[name]}"), name)
+    try:
+        return getattr(import_module(f"tiletune.{_HOMES[name]}"), name)
+    except ModuleNotFoundError as error:
+        from tiletune.errors import TiletuneError
+
+        raise TiletuneError(
+            f"tiletune.{name} needs {error.name}, which is not installed. An install for serving "
+            f"lacks the tuner; for that, run `pip install .` in another environment"
+        ) from error

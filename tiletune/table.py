@@ -17,6 +17,7 @@ from tiletune.formats.run_folder import find_table, read_winners
 from tiletune.serving.bundle import check_bundle, is_bundle
 from tiletune.serving.dispatcher import Dispatcher
 from tiletune.serving.local_gpu import require_same_gpu, rows_for_gpu
+from tiletune.serving.plan import Plan, prepare
 from tiletune.space.problem import Problem
 from tiletune.space.workload import alignments
 
@@ -41,7 +42,7 @@ class Table:
         self._rows: dict[Hashable, list[tuple[Problem, Row]]] = defaultdict(list)
         for row in rows:
             tuned = Problem.from_row(row)
-            self._rows[tuned.series].append((tuned, MappingProxyType(dict(row))))
+            self._rows[_series(tuned)].append((tuned, MappingProxyType(dict(row))))
 
     def __len__(self) -> int:
         return sum(map(len, self._rows.values()))
@@ -52,22 +53,35 @@ class Table:
         Nearness is by ratio, and a tie goes to the larger m. The rest of the problem must be the
         same, apart from the values of alpha and of a beta other than 0. A row whose kernel may
         need a wider alignment than this m gives is passed over. Experts match whatever routing they
-        were tuned on; at one m, the problem's own counts come first, then any recorded ones.
+        were tuned on; at one m, the problem's own counts come first, then any recorded ones. A TRMM
+        may differ in n too, and the nearest n comes first.
         """
         have = alignments(problem.row_major)
         usable = [
             (
+                abs(math.log(tuned.n / problem.n)),
                 abs(math.log(tuned.m / problem.m)),
                 -tuned.m,
                 _routing_rank(tuned, problem),
                 index,
                 row,
             )
-            for index, (tuned, row) in enumerate(self._rows.get(problem.series, ()))
+            for index, (tuned, row) in enumerate(self._rows.get(_series(problem), ()))
             if all(need <= got for need, got in zip(alignments(tuned.row_major), have, strict=True))
         ]
         require_same_gpu([each[-1] for each in usable])
         return min(usable)[-1] if usable else None
+
+    def prepare(self, problem: Problem, *, device: int | None = None) -> Plan | None:
+        """Returns the kernel that will run for a problem, loaded and ready to call, or None.
+
+        Unlike the methods below, a plan takes the caller's output and workspace, needs no PyTorch,
+        and never falls back to it.
+
+        Args:
+            device: The number of the GPU; by default PyTorch's current one, or else 0.
+        """
+        return prepare(self._bundle(), problem, device)
 
     # PyTorch is optional, so each of these imports it; `from ... import` would take much longer.
 
@@ -229,6 +243,14 @@ class Table:
         """
         return dict(self._bundle().counts)
 
+    def missed(self) -> list[Problem]:
+        """Returns the problems that had no kernel so far, each with its calls as its `weight`.
+
+        Sizes above 16 share a bucket with those nearest to the same power of two. `tune` takes the
+        list, and `--shapes` reads the problems' `to_row()` as JSON.
+        """
+        return self._bundle().misses.problems()
+
     def _bundle(self) -> Dispatcher:
         if self._dispatcher is None:
             raise TiletuneError(
@@ -236,6 +258,10 @@ class Table:
                 "DIR/bundle"
             )
         return self._dispatcher
+
+
+def _series(problem: Problem) -> Hashable:
+    return problem.signature if problem.kind == "trmm" else problem.series
 
 
 def _routing_rank(tuned: Problem, asked: Problem) -> tuple[bool, bool]:

@@ -11,6 +11,7 @@ import torch
 
 from tiletune.serving.dispatcher import BY_NAME, OUTCOMES, Dispatcher
 from tiletune.serving.library import Plan
+from tiletune.serving.missed import Misses
 from tiletune.serving.pytorch import eager
 from tiletune.serving.pytorch.infer_problem import DTYPES
 from tiletune.table import Table
@@ -35,6 +36,7 @@ class CpuDispatcher(Dispatcher):
     def __init__(self, problems):
         self.library = CpuLibrary(problems)
         self.calls, self.counts = {}, dict.fromkeys(OUTCOMES, 0)
+        self.misses = Misses()
         self.name = f"cpu{next(_numbers)}"
         BY_NAME[self.name] = self
 

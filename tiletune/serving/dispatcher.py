@@ -7,6 +7,7 @@ from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from tiletune.serving.library import Library
+from tiletune.serving.missed import Misses
 
 OUTCOMES = ("tiletune", "vendor", "untuned", "unsuitable")
 
@@ -21,6 +22,7 @@ class Dispatcher:
     Attributes:
         calls: What was decided for each form of call, so that a repeat costs one look-up.
         counts: The calls by outcome.
+        misses: The problems of the calls that were `untuned`.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -28,6 +30,7 @@ class Dispatcher:
         self.library.check_architecture()
         self.calls: dict[Hashable, Any] = {}
         self.counts = dict.fromkeys(OUTCOMES, 0)
+        self.misses = Misses()
         self.name = f"bundle{next(_numbers)}"
         BY_NAME[self.name] = self
 

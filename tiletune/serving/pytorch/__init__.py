@@ -5,4 +5,6 @@ from importlib.util import find_spec
 from tiletune.errors import TiletuneError
 
 if find_spec("torch") is None:
-    raise TiletuneError("this needs PyTorch; run `pip install torch`")
+    raise TiletuneError(
+        "this needs PyTorch; run `pip install torch`, or use table.prepare for other GPU arrays"
+    )

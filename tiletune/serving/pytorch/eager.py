@@ -12,6 +12,7 @@ from torch import Tensor
 from tiletune.formats.abi import Arguments, Product, Strides
 from tiletune.serving.dispatcher import Dispatcher
 from tiletune.serving.library import MISALIGNED, Plan
+from tiletune.serving.missed import Miss
 from tiletune.serving.pytorch.infer_problem import DTYPES, InferredProblem, allows_tf32
 
 MOST_CALLS = 1 << 16  # cached decisions, one for each combination of shapes, strides and dtypes
@@ -69,7 +70,7 @@ def run(
     for tensor in tensors:
         if tensor is not None:
             key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-    call: _Call | str | None = dispatcher.calls.get(key)
+    call: _Call | Miss | str | None = dispatcher.calls.get(key)
     if call is None:
         if len(dispatcher.calls) >= MOST_CALLS:
             dispatcher.calls.clear()
@@ -99,6 +100,9 @@ def run(
         packed = [t if place == 1 else _packed(t) for place, t in enumerate(tensors)]
         return run(dispatcher, operator, packed, options, may_repack=False)
     output = operator.fallback(*tensors, *options)
+    if isinstance(call, Miss):
+        call.calls += 1
+        call = "untuned"
     dispatcher.counts["unsuitable" if call == _REPACK else call] += 1
     return output
 
@@ -109,7 +113,7 @@ def _packed(tensor: Tensor | None) -> Tensor | None:
 
 def _decide(
     dispatcher: Dispatcher, operator: Operator, tensors: Sequence[Any], options: tuple[Any, ...]
-) -> _Call | str:
+) -> _Call | Miss | str:
     """Prepares the launch for a call, or returns the reason why there is none."""
     device = tensors[0].device
     if device.type != KERNEL_DEVICE or any(t is not None and t.device != device for t in tensors):
@@ -125,7 +129,12 @@ def _decide(
             for place, t in enumerate(tensors)
         ]
         candidates = list(operator.infer(*packed, *options))
-        return _REPACK if find(candidates) else "untuned" if candidates else "unsuitable"
+        if not candidates:
+            return "unsuitable"
+        if find(candidates):
+            return _REPACK
+        as_given = next(iter(operator.infer(*tensors, *options)), candidates[0])
+        return dispatcher.misses.counter(as_given.problem)
     inferred, plan = found
     if plan.faster_vendor and plan.faster_vendor == inferred.same_routine:
         return "vendor"

@@ -8,6 +8,7 @@ from torch import Tensor
 from tiletune.formats.abi import Arguments, Layer, Product, Strides
 from tiletune.serving.dispatcher import Dispatcher
 from tiletune.serving.library import MISALIGNED
+from tiletune.serving.missed import Miss
 from tiletune.serving.pytorch import eager, moe_fallback
 from tiletune.serving.pytorch.infer_problem import has_own_elements
 from tiletune.serving.pytorch.moe_call import MoeCall, has_rows
@@ -36,7 +37,7 @@ def run(
     tensors = list(call.tensors)
     forms = [t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
     key = (call.activation, call.use_fast_accum, *forms)
-    launch: _Launch | str | None = dispatcher.calls.get(key)
+    launch: _Launch | Miss | str | None = dispatcher.calls.get(key)
     if launch is None:
         if len(dispatcher.calls) >= eager.MOST_CALLS:
             dispatcher.calls.clear()
@@ -66,6 +67,9 @@ def run(
         launch = "unsuitable"
 
     output = moe_fallback.moe(call)
+    if isinstance(launch, Miss):
+        launch.calls += 1
+        launch = "untuned"
     dispatcher.counts[launch] += bool(len(output))  # with no token, nothing computed it
     return output if out is None else out.copy_(output)
 
@@ -94,7 +98,7 @@ def _packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def _decide(dispatcher: Dispatcher, call: MoeCall) -> _Launch | str:
+def _decide(dispatcher: Dispatcher, call: MoeCall) -> _Launch | Miss | str:
     """Prepares the launch for a call, or returns the reason why there is none."""
     call.check()
     device, problems = call.x.device, list(call.problems())
@@ -104,7 +108,7 @@ def _decide(dispatcher: Dispatcher, call: MoeCall) -> _Launch | str:
         if plan := dispatcher.library.plan(problem, device.index):
             break
     else:
-        return "untuned"
+        return dispatcher.misses.counter(problems[0])
 
     by_block = problem.scales == "block"
     copies, strides = [], {}

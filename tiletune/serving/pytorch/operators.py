@@ -16,7 +16,7 @@ from tiletune.serving.pytorch import fallback, infer_problem, moe, moe_fallback
 from tiletune.serving.pytorch.eager import Operator, run
 from tiletune.serving.pytorch.moe_call import MoeCall as MoeCall
 from tiletune.serving.pytorch.scales import check_unquantized as check_unquantized
-from tiletune.serving.pytorch.suitability import is_traced, suits_kernels
+from tiletune.serving.pytorch.suitability import is_traced, require_tensors, suits_kernels
 from tiletune.space.problem import TRIANGLE_CHOICES
 
 _LIBRARY = torch.library.Library("tiletune", "DEF")
@@ -27,9 +27,13 @@ def call(
     dispatcher: Dispatcher, name: str, tensors: Sequence[Any], options: tuple[Any, ...] = ()
 ) -> Tensor:
     """Computes an operator on any tensors."""
-    if suits_kernels(tensors):
-        return call_suitable(dispatcher, name, tensors, options)
-    output = OPERATORS[name].fallback(*tensors, *options)
+    try:
+        if suits_kernels(tensors):
+            return call_suitable(dispatcher, name, tensors, options)
+        output = OPERATORS[name].fallback(*tensors, *options)
+    except (AttributeError, TypeError):  # looking only now costs a good call nothing
+        require_tensors(*tensors[:2], *(each for each in tensors[2:] if each is not None))
+        raise
     count_unsuitable(dispatcher)
     return output
 
@@ -66,6 +70,7 @@ def count_unsuitable(dispatcher: Dispatcher) -> None:
 
 def check_trmm(a: Tensor, b: Tensor, side: str, fill: str, diag: str) -> None:
     """Refuses options or shapes that do not make a TRMM."""
+    require_tensors(a, b)
     for key, value in (("side", side), ("fill", fill), ("diag", diag)):
         require_choice(key, value, TRIANGLE_CHOICES[key])
     if b.dim() != 2 or a.shape != (b.shape[0 if side == "left" else 1],) * 2:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tiletune.errors import TiletuneError
+from tiletune.serving.pytorch.suitability import require_tensors
 from tiletune.space.numerics import SCALE_BLOCK
 
 _LARGEST_E4M3, _LEAST_RANGE = 448, 1e-10
@@ -48,6 +49,7 @@ def of_layer_weights(weights: Tensor, scale: Tensor) -> list[str]:
 
 def check_unquantized(a: Tensor, b: Tensor, scale_b: Tensor) -> None:
     """Refuses a call without a scale for `a`, unless `a` can be quantized for block scales."""
+    require_tensors(a, b, scale_b)
     if a.dtype not in (torch.bfloat16, torch.float16) or not of_product(a, b, None, scale_b):
         raise TiletuneError(
             f"the activations are {a.dtype} {tuple(a.shape)} with no scale, and the weights "

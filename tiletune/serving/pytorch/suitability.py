@@ -14,6 +14,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
+from tiletune.errors import TiletuneError
+
 _PLAIN = (Tensor, Parameter)
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 _TRACING_TYPES = (
@@ -22,9 +24,27 @@ _TRACING_TYPES = (
 )
 
 
+def require_tensors(*values: object) -> None:
+    """Refuses what is no PyTorch tensor."""
+    for value in values:
+        if not isinstance(value, Tensor):
+            raise TiletuneError(
+                f"an argument is a {type(value).__name__}; give PyTorch tensors, or use "
+                f"table.prepare for other GPU arrays"
+            ) from None
+
+
 def is_traced() -> bool:
     """Whether a compiler, a tracer or a dispatch mode must see the call as an operator."""
     return bool(is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing())
+
+
+def is_transformed() -> bool:
+    """Whether tensors may carry a tangent, or be wrapped by a `torch.func` transform.
+
+    `suits_kernels` has this inline, since every eager call pays for it.
+    """
+    return bool(_are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
 def suits_kernels(tensors: Sequence[Tensor | None]) -> bool:
