@@ -4,6 +4,7 @@ import ctypes
 import math
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from tiletune.runner.driver import Graph, Memory
@@ -20,6 +21,9 @@ from tiletune.runner.reference.product import compute_reference
 from tiletune.runner.reference.special_values import special_values
 from tiletune.runner.reference.tolerance import Tolerance, layer_tolerance
 from tiletune.runner.result import Result, Status
+
+# The limit on one output of a layer stays this many times the unfused layer's worst error.
+WIDENING, MOST_WIDENINGS = 1.5, 4
 
 
 class Verifier:
@@ -67,13 +71,25 @@ class Verifier:
 
     def unfused_layer_tolerance(self) -> Tolerance:
         """A whole layer's limits, from the error of its steps when each is rounded by itself."""
+        limits = None
         with closing(Memory()) as memory:
             unfused = memory.allocate(8 * self._length)
-            self._support.stream.set_bytes(unfused, POISON, 8 * self._length)
-            compute_layer(self._operands, 0, unfused, rounded=True)
-            stats = self._stats_of(unfused, TYPE_CODES["f64"], 0, Tolerance(0, 0, 0, 0))
-        error = math.sqrt(stats.error_squares / stats.reference_squares)
-        magnitude = math.sqrt(stats.reference_squares / stats.outputs)
+            for iteration in range(len(self.references)):
+                self._support.stream.set_bytes(unfused, POISON, 8 * self._length)
+                compute_layer(self._operands, iteration, unfused, rounded=True)
+                compare = partial(self._stats_of, unfused, TYPE_CODES["f64"], iteration)
+                limits = limits or self._usual_limits(compare(Tolerance(0, 0, 0, 0)))
+                # A clamped activation gives a few outputs many times the usual error.
+                for _ in range(MOST_WIDENINGS):
+                    if not compare(replace(limits, absolute=limits.absolute / WIDENING)).wrong:
+                        break
+                    limits = replace(limits, absolute=limits.absolute * WIDENING)
+        assert limits is not None
+        return limits
+
+    def _usual_limits(self, unfused: ErrorStats) -> Tolerance:
+        error = math.sqrt(unfused.error_squares / unfused.reference_squares)
+        magnitude = math.sqrt(unfused.reference_squares / unfused.outputs)
         return layer_tolerance(self._operands.problem, error, magnitude)
 
     def _compare(self, launch: Launch, iteration: int, tolerance: Tolerance) -> ErrorStats:

@@ -20,6 +20,9 @@ LAYERS = [
     Problem.moe(70, 400, 224, 40, 9, dtype="e4m3", activation="swiglu_oai", bias=True),
     Problem.moe(70, 400, 224, 3, 2, dtype="e4m3", scales="block", activation="swiglu_oai"),
 ]
+CLAMPED = Problem.moe(
+    700, 496, 208, 3, 2, dtype="e4m3", scales="row_tensor", activation="swiglu_oai", out_dtype="f16"
+)
 BLOCK_SCALED = [
     Problem.gemm(77, 400, 1104, dtype="e4m3", scales="block"),
     Problem.experts(900, 400, 528, 40, dtype="e4m3", scales="block", out_dtype="f16"),
@@ -42,7 +45,8 @@ def kernels():
     machine = find_machine()
     if machine.device.capability != 90:
         pytest.skip("needs an sm90 GPU")
-    configs = {problem: variants(problem, machine) for problem in (*LAYERS, *BLOCK_SCALED)}
+    problems = (*LAYERS, CLAMPED, *BLOCK_SCALED)
+    configs = {problem: variants(problem, machine) for problem in problems}
     opened = iter(open_kernels([config for each in configs.values() for config in each]))
     return {problem: [next(opened) for _ in each] for problem, each in configs.items()}
 
@@ -69,6 +73,12 @@ def test_the_reference_is_pytorchs_layer(problem):
         ours = view(start, len(expected), torch.float64)
         assert (ours - expected).norm() < 1e-13 * expected.norm()
         assert 1e-4 < bench.tolerance.overall < (0.1 if problem.scales else 0.02)
+
+
+def test_the_rare_large_errors_of_a_clamped_layer_are_allowed(kernels):
+    with bench_for(CLAMPED) as bench:
+        result = bench.verify(bench.bind(kernels[CLAMPED][0]))
+        assert result.ok, result.message
 
 
 @pytest.mark.parametrize("id_type", [torch.int32, torch.int64], ids=str)
