@@ -261,7 +261,8 @@ class Cutlass2xConfig(Config):
         staged = sum(op.tile * max(op.size, 4 // op.align) for op in self.operands) * self.tile_k
         staged = 0 if self.multistage else staged // (4 * self.threads)
         pointers = self.stage_bytes // (16 * self.threads)
-        return sums + fragments + staged + pointers + 44
+        epilogue = 40 * (self.exchange and self.has_scales)  # its scales and single stores
+        return sums + fragments + staged + pointers + epilogue + 44
 
     @property
     def operator(self) -> str:
