@@ -111,6 +111,10 @@ class Family(ABC, Generic[C]):
         """Estimate the times of many configurations, of which there is at least one."""
         return [self.predict_us(config, problem, hardware) for config in configs]
 
+    def ranks_well(self, problem: Problem) -> bool:
+        """Whether recorded times show that the cost model puts the best kernels first."""
+        return False
+
     def guess_launch(self, config: C, problem: Problem, hardware: Hardware) -> dict[str, Value]:
         """Suggest values of the launch axes, with which a kernel is ranked among the others."""
         return {}

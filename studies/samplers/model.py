@@ -19,6 +19,7 @@ from tiletune.studies.samplers.transfer import Observations, TransferPool
 # The share of the trials by the end of each round that may build. A round of nvcc takes half a
 # minute however few its kernels, so it gets a second only if the trials fill its files.
 CHEAP_ROUNDS, COSTLY_ROUNDS, LONG_COSTLY_ROUNDS = (0.2, 0.4, 0.6, 0.8), (0.6,), (0.3, 0.6)
+SHORT_ROUNDS = (0.15, 0.25, 0.35, 0.45, 0.6, 0.8)  # where a search is likely to end early
 LONG_TRIALS = 400
 LATER_SHARE = 0.1  # of the trials, in each later round, whose rows need no build
 POOL = 600  # the best-ranked kernels, among which the surrogate chooses
@@ -31,7 +32,8 @@ class ModelSampler(RowSampler):
     """Chooses among all rows in its early rounds, and among built kernels in the later ones.
 
     Once `may_stop_after` trials have worked, it proposes nothing if a whole round is expected to
-    gain less than the noise of a timing.
+    gain less than the noise of a timing. Where the cost model ranks well, the process expects too
+    much, so there it also stops after a round that did gain less than that.
     """
 
     def __init__(
@@ -50,7 +52,10 @@ class ModelSampler(RowSampler):
             name: _FamilySearch(space, hardware, transfer, trials)
             for name, space in self.spaces.items()
         }
-        shares: tuple[float, ...] = CHEAP_ROUNDS
+        self._is_brief = may_stop_after < math.inf and all(
+            space.family.ranks_well(space.problem) for space in spaces
+        )
+        shares: tuple[float, ...] = SHORT_ROUNDS if self._is_brief else CHEAP_ROUNDS
         if not any(space.family.builds_quickly for space in spaces):
             shares = COSTLY_ROUNDS if trials < LONG_TRIALS else LONG_COSTLY_ROUNDS
         self._round_ends = [math.ceil(trials * share) for share in shares]
@@ -61,13 +66,21 @@ class ModelSampler(RowSampler):
             self._families[config.family].observe(config, score_us)
 
     def _propose(self, allowance: Allowance) -> list[Config]:
-        choices = self._next_round(allowance)
         timed = sum(score_us is not None for score_us in self.scores_us.values())
+        if self._is_brief and timed >= self._may_stop_after and self._has_stalled():
+            return []
+        choices = self._next_round(allowance)
         # Rounds are taken or left whole. Dropping only their least promising rows lost more on
         # the recordings than it saved, since those are where the cost model is most often wrong.
         if timed >= self._may_stop_after and sum(gain for gain, _ in choices) < NOISE:
             return []
         return [config for _, config in choices]
+
+    def _has_stalled(self) -> bool:
+        """Whether the last round, if it was not the first, gained less than the noise."""
+        scores_us = [score_us or math.inf for score_us in self.scores_us.values()]
+        start = max((end for end in self._round_ends if end < len(scores_us)), default=0)
+        return start > 0 and min(scores_us[:start]) < (1 + NOISE) * min(scores_us)
 
     def _next_round(self, allowance: Allowance) -> list[tuple[float, Config]]:
         done = len(self.scores_us)

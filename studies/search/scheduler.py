@@ -103,7 +103,7 @@ class _Scheduler:
         """Work on one GPU until no search is left for it."""
         queue: deque[_ActiveSearch] = deque()
         while True:
-            if len(queue) <= WAVE // 2 and (wave := self._admit(len(queue))):
+            if _needs_wave(queue) and (wave := self._admit(len(queue))):
                 queue += self._start(wave, evaluator)
             if not queue:
                 return
@@ -209,6 +209,12 @@ class _Scheduler:
             if search.has_final:
                 self._progress.note(_outcome(history))
         return None
+
+
+def _needs_wave(queue: Sequence[_ActiveSearch]) -> bool:
+    """Whether to start more problems, so that the compilers have work during the coming finals."""
+    all_begun = all(active.control is not None for active in queue)
+    return len(queue) <= (3 * WAVE // 2 if all_begun else WAVE // 2)
 
 
 def _run_final(search: Search, evaluator: Evaluator, converged: bool) -> None:

@@ -17,7 +17,7 @@ from tiletune.space.family import FIRST_FEATURES, Axes, Family
 from tiletune.space.keys import Keys
 from tiletune.space.problem import LAYOUT_NAMES, OUT_DTYPES, PRODUCT_KINDS, Problem
 from tiletune.space.target import Hardware, Target, find_target
-from tiletune.space.workload import row_range
+from tiletune.space.workload import reaches_power_cap, row_range
 
 
 class Wgmma(Family[WgmmaConfig]):
@@ -90,6 +90,9 @@ class Wgmma(Family[WgmmaConfig]):
 
         times_us: list[float] = cost.predict_us(cost.Kernels(configs), problem, hardware).tolist()
         return times_us
+
+    def ranks_well(self, problem: Problem) -> bool:
+        return problem.scales != "block" and not reaches_power_cap(problem)
 
     def guess_launch(
         self, config: WgmmaConfig, problem: Problem, hardware: Hardware

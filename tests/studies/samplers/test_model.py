@@ -26,10 +26,10 @@ def test_no_recorded_shape_had_a_part_in_a_fit(histories):
 
 
 @pytest.mark.slow
-def test_the_early_stop_saves_half_of_the_trials_and_loses_under_a_percent(histories):
+def test_the_early_stop_saves_most_of_the_trials_and_loses_under_a_percent(histories):
     hopper = [history for history in histories if history.environment["arch"] == "sm90"]
     trials, _, slowdowns = effort(hopper, None)
-    assert trials <= 40 * len(hopper)
+    assert trials <= 28 * len(hopper)
     assert statistics.geometric_mean(slowdowns) < 1.01
 
 
