@@ -11,11 +11,11 @@ from tiletune.runner.device import Device
 from tiletune.runner.driver import CaptureError, CudaError, Memory
 from tiletune.runner.launch import Kernel, LaunchError
 from tiletune.runner.operands import Launch, Operands
-from tiletune.runner.reference.kernels import POISON, Support
 from tiletune.runner.reference.repeats import Neighbour, differing_launches
 from tiletune.runner.reference.tolerance import Tolerance, rounding_error, tolerance
 from tiletune.runner.reference.verify import Verifier
 from tiletune.runner.result import Comparison, Control, Result, Status
+from tiletune.runner.support.kernels import POISON, Support
 from tiletune.runner.timing import Batch, Timer, corrected_for_drift, drifts, drifts_with_bursts
 from tiletune.space.problem import Problem
 from tiletune.space.workload import reaches_power_cap

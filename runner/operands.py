@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tiletune.formats.abi import SCALE_STEPS, Arguments, Layer, Product, Strides
 from tiletune.runner.driver import Memory
 from tiletune.runner.placement import GUARD, Placed, buffers, place
-from tiletune.runner.reference.kernels import PART_CODES, POISON, TYPE_CODES, Fill, Support
+from tiletune.runner.support.kernels import PART_CODES, POISON, TYPE_CODES, Fill, Support
 from tiletune.space.problem import Problem
 from tiletune.space.workload import expert_ids
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from tiletune.runner.clocks import met_other_load
 from tiletune.runner.driver import Graph, Memory, Stopwatch
 from tiletune.runner.operands import Launch, Operands
-from tiletune.runner.reference.kernels import Support, Sweep
 from tiletune.runner.result import Result
+from tiletune.runner.support.kernels import Support, Sweep
 from tiletune.space.workload import traffic_bytes
 
 SCREEN_SAMPLES = 3

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from tiletune.errors import TiletuneError, require_choice
-from tiletune.space.check.strays import could_mean, usual_name
 from tiletune.space.problem import MAX_EXTENT, TRIANGLE_CHOICES
+from tiletune.space.stray_keys import could_mean, usual_name
 
 _LARGEST = 1 << 16  # far beyond any tile, stage count or alignment
 _SHAPE = re.compile(r"\d\s*[x,\u00d7]\s*\d")

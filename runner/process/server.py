@@ -22,8 +22,8 @@ from tiletune.runner.launch import Kernel, LaunchError
 from tiletune.runner.process.channel import Reply
 from tiletune.runner.process.client import Launchable
 from tiletune.runner.process.gpu_lock import gpu_lock
-from tiletune.runner.reference.kernels import compile_support
 from tiletune.runner.result import Comparison, Control, Result, Status
+from tiletune.runner.support.kernels import compile_support
 from tiletune.space.problem import Problem
 from tiletune.system.processes import parent_connection
 

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from tiletune.runner.driver import Memory
 from tiletune.runner.operands import Operands
-from tiletune.runner.reference.kernels import (
+from tiletune.runner.reference.product import factor, run_products, tiles
+from tiletune.runner.support.kernels import (
     TYPE_CODES,
     Activate,
     Combine,
@@ -17,7 +18,6 @@ from tiletune.runner.reference.kernels import (
     PrepareRows,
     Reference,
 )
-from tiletune.runner.reference.product import factor, run_products, tiles
 from tiletune.space.numerics import SCALE_BLOCK
 from tiletune.space.tensors import ACTIVATIONS
 from tiletune.space.workload import expert_ids, routings

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tiletune.runner.operands import Operands
 from tiletune.runner.placement import Placed
-from tiletune.runner.reference.kernels import (
+from tiletune.runner.support.kernels import (
     PART_CODES,
     REFERENCE_TILE,
     REFERENCES_AT_ONCE,

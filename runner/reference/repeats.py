@@ -10,7 +10,7 @@ from cuda.bindings import driver as cu
 
 from tiletune.runner.driver import Graph, Memory, Stopwatch, Stream, call
 from tiletune.runner.operands import Launch, Operands
-from tiletune.runner.reference.kernels import THREADS, Checksum, Contend, Support
+from tiletune.runner.support.kernels import THREADS, Checksum, Contend, Support
 
 FEWEST_LAUNCHES, MOST_LAUNCHES = 2, 32  # alone, and as many again in company
 BUDGET_US = 1000.0  # for those alone; a long launch has many tiles, each a chance to fail

@@ -9,18 +9,18 @@ from functools import partial
 
 from tiletune.runner.driver import Graph, Memory
 from tiletune.runner.operands import Launch, Operands
-from tiletune.runner.reference.kernels import (
+from tiletune.runner.reference.layer import compute_layer, poisoned_token
+from tiletune.runner.reference.product import compute_reference
+from tiletune.runner.reference.special_values import special_values
+from tiletune.runner.reference.tolerance import Tolerance, layer_tolerance
+from tiletune.runner.result import Result, Status
+from tiletune.runner.support.kernels import (
     POISON,
     TYPE_CODES,
     Compare,
     ErrorStats,
     Support,
 )
-from tiletune.runner.reference.layer import compute_layer, poisoned_token
-from tiletune.runner.reference.product import compute_reference
-from tiletune.runner.reference.special_values import special_values
-from tiletune.runner.reference.tolerance import Tolerance, layer_tolerance
-from tiletune.runner.result import Result, Status
 
 # The limit on one output of a layer stays this many times the unfused layer's worst error.
 WIDENING, MOST_WIDENINGS = 1.5, 4

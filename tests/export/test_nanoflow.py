@@ -9,8 +9,8 @@ from made_up_runs import LAYERS, PLAIN, made_up_run
 from tiletune import Problem
 from tiletune.export.nanoflow import SPACE_FILE, nanoflow_tags
 from tiletune.space.families import legal_spaces
+from tiletune.space.space_file import read_space
 from tiletune.space.target import TARGETS
-from tiletune.space.user.space_file import read_space
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from tiletune.runner.driver import Memory
 from tiletune.runner.launch import Kernel
 from tiletune.runner.machine import find_machine
 from tiletune.runner.operands import Operands
-from tiletune.runner.reference.kernels import Support
+from tiletune.runner.support.kernels import Support
 from tiletune.space.families import FAMILIES
 
 

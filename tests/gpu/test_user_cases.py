@@ -8,9 +8,9 @@ from harness import bench_for, open_kernels
 
 from tiletune import Problem
 from tiletune.runner.device import find_device
-from tiletune.space.check.pasted import read_pasted
-from tiletune.space.check.verdict import check_keys
 from tiletune.space.families import parse_config
+from tiletune.space.pasted import read_pasted
+from tiletune.space.verdict import check_keys
 
 pytestmark = pytest.mark.gpu
 

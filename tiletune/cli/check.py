@@ -17,7 +17,7 @@ from tiletune.cli.space import read_keys, read_object
 from tiletune.errors import TiletuneError
 
 if TYPE_CHECKING:
-    from tiletune.space.check.verdict import Verdict
+    from tiletune.space.verdict import Verdict
 
 LARGEST_TEXT_BYTES = 64 << 20
 LARGEST_BATCH_BYTES = 64 << 20
@@ -40,7 +40,7 @@ def check(
     json: o.Json = False,
 ) -> None:
     """Say whether a configuration is legal, why not, and what to change."""
-    from tiletune.space.check.verdict import check_keys
+    from tiletune.space.verdict import check_keys
 
     texts, keys = _sort_words(words or [])
     if batch is not None:
@@ -78,8 +78,8 @@ def _sort_words(words: list[str]) -> tuple[list[tuple[str, str]], dict[str, obje
 
 def _check_pasted(texts: list[tuple[str, str]], overrides: Mapping[str, object], json: bool) -> int:
     """Print a verdict for each kernel in the texts, which are read as one."""
-    from tiletune.space.check.pasted import read_pasted
-    from tiletune.space.check.verdict import check_reading, weigh_error
+    from tiletune.space.pasted import read_pasted
+    from tiletune.space.verdict import check_reading, weigh_error
 
     readings, compiler_error = read_pasted("\n".join(text for _, text in texts))
     verdicts = [check_reading(reading, overrides) for reading in readings]
@@ -131,7 +131,7 @@ def _read(name: str, largest: int) -> str:
 
 def _check_batch(text: str, overrides: Mapping[str, object], json: bool) -> int:
     """Answer every line, even one that cannot be read, so that lines in and out stay paired."""
-    from tiletune.space.check.verdict import check_keys
+    from tiletune.space.verdict import check_keys
 
     if text.count("\n") > MOST_LINES:
         raise TiletuneError(f"the batch has over {MOST_LINES:,} lines; split it")

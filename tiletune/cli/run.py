@@ -90,7 +90,7 @@ def run(
     json: o.Json = False,
 ) -> None:
     """Tune kernels. The same command again resumes."""
-    from tiletune.space.user.space_file import read_space
+    from tiletune.space.space_file import read_space
 
     user = read_space(space_file) if space_file else None
     narrowed, time_s = o.narrowed_axes(op_class), _parse_duration(time)

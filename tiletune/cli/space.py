@@ -45,7 +45,7 @@ def space(
 ) -> None:
     """Count a space, and what each rule removed."""
     from tiletune.cli.printing import print_json
-    from tiletune.space.user.space_file import read_space
+    from tiletune.space.space_file import read_space
 
     problems = o.make_problems(
         problem,
@@ -132,7 +132,7 @@ def emit(
 ) -> None:
     """Print a kernel's source."""
     from tiletune.codegen.render import render
-    from tiletune.space.check.verdict import check_keys
+    from tiletune.space.verdict import check_keys
 
     given = read_keys(keys or [])
     if given.get("problem") == "moe":

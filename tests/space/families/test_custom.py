@@ -13,10 +13,10 @@ from tiletune.codegen import nvcc
 from tiletune.codegen.render import render
 from tiletune.runner import machine
 from tiletune.space import families
-from tiletune.space.check.verdict import check_keys
 from tiletune.space.families import config_from_key, legal_spaces
 from tiletune.space.target import TARGETS
 from tiletune.space.user.overrides import UserSpace
+from tiletune.space.verdict import check_keys
 from tiletune.studies.storage import tables
 
 EXAMPLES = Path(__file__).parents[3] / "examples"

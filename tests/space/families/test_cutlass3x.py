@@ -15,10 +15,10 @@ from tiletune.codegen.builder import Builder
 from tiletune.codegen.cache import Cache
 from tiletune.codegen.render import render
 from tiletune.codegen.toolchain import find_toolchain
-from tiletune.space.check.verdict import check_keys
 from tiletune.space.families import FAMILIES, legal_spaces
 from tiletune.space.ranking import rank
 from tiletune.space.target import TARGETS
+from tiletune.space.verdict import check_keys
 
 FAMILY = FAMILIES["cutlass3x"]
 

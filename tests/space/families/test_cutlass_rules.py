@@ -10,12 +10,12 @@ from tiletune import Problem
 from tiletune.codegen.nvcc import compile_library
 from tiletune.codegen.render import render
 from tiletune.codegen.toolchain import find_toolchain
-from tiletune.space.check.verdict import check_keys
 from tiletune.space.elements import ELEMENTS
 from tiletune.space.families import FAMILIES, legal_spaces, parse_config
 from tiletune.space.families.cutlass2x.tags import TAGS
 from tiletune.space.ranking import rank
 from tiletune.space.target import TARGETS
+from tiletune.space.verdict import check_keys
 from tiletune.system.processes import ProcessGroup
 
 

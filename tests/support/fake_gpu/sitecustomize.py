@@ -105,7 +105,7 @@ if NAMES != [""] and "tiletune.codegen.nvrtc" not in sys.orig_argv:
         from tiletune.runner import launch
 
         launch.Kernel = Kernel
-        sys.modules["tiletune.runner.reference.kernels"] = SimpleNamespace(compile_support=int)
+        sys.modules["tiletune.runner.support.kernels"] = SimpleNamespace(compile_support=int)
         sys.modules["tiletune.runner.bench"] = SimpleNamespace(Bench=Bench, Gpu=lambda gpu: gpu)
     elif "FAKE_GPU_DEFECTS" in os.environ:
         from tiletune.runner.process import client

@@ -48,6 +48,7 @@ def asked(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_model_gives_dense_and_grouped_problems_to_one_run(asked, tmp_path):
     save(tmp_path / "config.json", SPARSE | {"vocab_size": 1024})
     words = "--model config.json --tokens 1,16 --tp 2 --ep 2 --arch sm80"
@@ -123,6 +124,7 @@ def test_counts_also_go_with_a_shape(asked, tmp_path):
         ("shapes model --dtype int3", "unknown dtype 'int3'"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_gets_a_short_message(tune, tmp_path, words, complaint):
     save(tmp_path / "model", DENSE)
     done = tune(*words.split())

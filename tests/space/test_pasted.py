@@ -15,8 +15,8 @@ from tiletune import TiletuneError
 from tiletune.audit.sampling import Sampler, Scope
 from tiletune.cli.check import check
 from tiletune.codegen.render import render
-from tiletune.space.check.pasted import read_pasted
 from tiletune.space.families import FAMILIES, parse_config
+from tiletune.space.pasted import read_pasted
 from tiletune.space.target import TARGETS
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples/check").glob("*.cu"))

@@ -63,6 +63,7 @@ def test_a_saved_table_gives_its_shapes_and_counts(sizes, order, separator, styl
     ending=st.sampled_from(["\n", "\r\n", "\r", "\n\n", " \n"]),
     case=st.sampled_from([str, str.upper, str.lower]),
 )
+@pytest.mark.slow
 def test_encoding_line_ends_and_case_change_nothing(sample, encoding, ending, case):
     saved = (sample if "re:" in sample else case(sample)).replace("\n", ending).encode(encoding)
     assert read(saved).problems == read(sample).problems != []
@@ -84,6 +85,7 @@ def test_any_bytes_are_read_or_refused(content, start):
 
 
 @given(st.sampled_from([*LATENT, "layer_types", "moe_layers", "text_config"]), json_values)
+@pytest.mark.slow
 def test_any_value_in_a_model_is_read_or_refused(name, value):
     assert_read_or_refused(LATENT | {name: value})
 

@@ -166,7 +166,7 @@ def test_a_batch_may_carry_labels_and_repeat_a_key_under_another_name():
         (["colour=red"], "unknown key 'colour'"),
         (["tile"], "no KEY=VALUE"),
         (["api=4x"], "use one of 2x, 3x"),
-        (["family=x"], "wgmma, cutlass3x, cutlass2x"),
+        (["family=x"], "wgmma, moe, cutlass3x, cutlass2x"),
         (["absent.cu"], "cannot read absent.cu"),
         (["--batch", "absent"], "cannot read absent"),
         (['{"a":' + "[" * 100_000], "JSON is malformed"),
@@ -189,7 +189,7 @@ def test_an_oversized_file_is_refused(tmp_path):
 
 
 def test_checking_loads_no_tuning_machinery():
-    code = "import sys, tiletune.cli.check, tiletune.space.check.verdict; print(*sys.modules)"
+    code = "import sys, tiletune.cli.check, tiletune.space.verdict; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "tiletune.space.check.fixes" in loaded
     assert not {"optuna", "pandas", "jinja2", "cuda"} & set(loaded)

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from tiletune import Problem, TiletuneError
 from tiletune.space.families import legal_spaces
 from tiletune.space.ranking import rank
+from tiletune.space.space_file import parse_space, read_space
 from tiletune.space.target import TARGETS
 from tiletune.space.user.constraints import parse_constraint
-from tiletune.space.user.space_file import parse_space, read_space
 
-EXAMPLES = Path(__file__).parents[3] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 PROBLEM = Problem.gemm(16, 4096, 4096)
 SMALL = "[axes]\ntile_m = [64]\ntile_k = 64\nstages = [3, 4]\n"
 KINDS = {"a": int, "b": int, "on": bool, "word": str}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tiletune.runner.reference import kernels
+from tiletune.runner.support import kernels
 
 
 @pytest.mark.parametrize("capability", [75, 90, 120])

@@ -1,0 +1,1 @@
+"""The kernels that fill operands, compute references, compare results and flush the L2."""
