@@ -16,7 +16,15 @@ from tiletune.runner.reference.tolerance import Tolerance, rounding_error, toler
 from tiletune.runner.reference.verify import Verifier
 from tiletune.runner.result import Comparison, Control, Result, Status
 from tiletune.runner.support.kernels import POISON, Support
-from tiletune.runner.timing import Batch, Timer, corrected_for_drift, drifts, drifts_with_bursts
+from tiletune.runner.timing import (
+    FINAL_ROUNDS,
+    STEADY_ROUNDS,
+    Batch,
+    Timer,
+    corrected_for_drift,
+    drifts,
+    drifts_with_bursts,
+)
 from tiletune.space.problem import Problem
 from tiletune.space.workload import reaches_power_cap
 
@@ -125,8 +133,9 @@ class Bench:
         }
         close = [name for name, us in screened.items() if us < 1.1 * min(screened.values())]
         contenders = [*launches, *(self.baselines[name][0] for name in close)]
-        bursts = self.timer.bursts(contenders) if reaches_power_cap(self.problem) else None
-        samples = self.timer.interleave(contenders)
+        capped = reaches_power_cap(self.problem)
+        bursts = self.timer.bursts(contenders) if capped else None
+        samples = self.timer.interleave(contenders, FINAL_ROUNDS if capped else STEADY_ROUNDS)
         corrections = drifts_with_bursts(samples, bursts) if bursts else drifts(samples)
         timed = [
             self._timed(Result(Status.OK, drift=drift), taken)
