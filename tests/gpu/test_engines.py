@@ -237,13 +237,14 @@ def test_trmm_reads_only_its_triangle(native):
     upper = normal(256, 256, dtype=torch.float64).tril(-1).t()
     wide = normal(256, 72, dtype=torch.float64).t()
     exact = lower.double() @ b.double()
-    with counted(native, tiletune=3, untuned=1):
+    with counted(native, tiletune=4, untuned=1):
         assert_close(native.trmm(poisoned(lower), b, alpha=2), 2 * exact, 1e-5)
         assert_close(native.trmm(poisoned(lower).t(), b, fill="upper", trans=True), exact, 1e-5)
         options = {"side": "right", "fill": "upper", "diag": "unit"}
         result = native.trmm(poisoned(upper.t()).t(), wide, **options)
         assert_close(result, wide @ upper + wide, 1e-13)
-        assert_close(native.trmm(poisoned(lower), b[:, :64]), exact[:, :64], 1e-5)
+        for n in (64, 32):  # near the tuned size, and too far from it
+            assert_close(native.trmm(poisoned(lower), b[:, :n]), exact[:, :n], 1e-5)
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
