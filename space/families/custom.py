@@ -22,11 +22,12 @@ from tiletune.space.target import Hardware, Target, find_target
 from tiletune.space.user.overrides import vetted_rules
 
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,31}")
-# Columns that tables have beside those of axes and of the problem.
-_COLUMNS = """arch config kernel kernel_hash registers spill_bytes trial measured time_us
+# The columns that tables had in format 1. An axis may have the name of a later one.
+_COLUMNS = """problem name m n k dtype layout batch alpha beta bias groups sizes side fill diag
+trans conj scales fast_accum expert_counts weight
+arch config kernel kernel_hash registers spill_bytes trial measured time_us
 time_low_us time_high_us tflops roofline_share error samples clock_mhz throttle device baseline
-baseline_us baseline_error speedup baseline_faster target_hash status message drift cost_s
-outdated environment"""
+baseline_us baseline_error speedup baseline_faster target_hash status message drift cost_s"""
 
 Cost = Callable[[Any, Problem], float]
 
@@ -148,7 +149,7 @@ def add_family(
 
 def _values(name: str, given: Iterable[Value], kinds: tuple[type, ...]) -> tuple[Value, ...]:
     taken = {*dir(CustomConfig), *CustomConfig.names("given"), "family", *_COLUMNS.split()}
-    taken |= {*Problem.gemm(1, 1, 1).to_row(), *keyword.kwlist}
+    taken |= {*keyword.kwlist}
     if not isinstance(name, str) or not _NAME.fullmatch(name) or name in taken:
         raise TiletuneError(
             f"{name!r} cannot name an axis; use a-z, then also 0-9 and _, and no column of a table"

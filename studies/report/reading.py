@@ -12,7 +12,13 @@ import pyarrow as pa
 
 from tiletune.errors import TiletuneError
 from tiletune.formats.fleet import require_one_gpu
-from tiletune.formats.run_folder import BEST_FILE, ENVIRONMENT_KEY, TRIALS_FILE, read_table
+from tiletune.formats.run_folder import (
+    BEST_FILE,
+    ENVIRONMENT_KEY,
+    TRIALS_FILE,
+    axis_columns,
+    read_table,
+)
 from tiletune.space.config import Value
 from tiletune.space.problem import Problem
 
@@ -170,9 +176,8 @@ def _contents(table: pa.Table, path: Path) -> tuple[dict[str, str], list[tuple[P
 
 
 def _entry(row: Mapping[str, Any]) -> Entry:
-    """The axes' columns lie between `family` and `config`. Those of other families are null."""
-    names, config = list(row), dict(json.loads(row["config"]))
-    axes = names[names.index("family") + 1 : names.index("config")]
+    """A row as the report needs it. The columns of other families' axes are null."""
+    axes, config = axis_columns(list(row)), dict(json.loads(row["config"]))
     measured = row if row["measured"] else {}
     numbers = {name: measured.get(name) for name in _NUMBERS}
     for name, value in numbers.items():

@@ -145,7 +145,8 @@ def _environment(histories: Sequence[History]) -> Mapping[str, str]:
 
 
 def _kernel_row(problem: Problem, kernel: KernelRecord, environment: Mapping[str, str]) -> Row:
-    return {**problem.to_row(), "arch": environment["arch"], **asdict(kernel)}
+    axes = {table_format.axis_column(name): value for name, value in kernel.axes.items()}
+    return {**problem.to_row(), "arch": environment["arch"], **asdict(kernel), "axes": axes}
 
 
 def _trial_row(history: History, trial: TrialRecord) -> Row:

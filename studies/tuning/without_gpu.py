@@ -9,7 +9,7 @@ import pyarrow as pa
 from tiletune.codegen.artifact import Artifact
 from tiletune.errors import TiletuneError
 from tiletune.formats.ownership import not_ours
-from tiletune.formats.run_folder import PREDICTED_FILE, read_winners
+from tiletune.formats.run_folder import PREDICTED_FILE, axis_columns, read_winners
 from tiletune.formats.signatures import kind_of
 from tiletune.runner.evaluator import BuildService
 from tiletune.space.enumeration import Space
@@ -79,8 +79,7 @@ def _held_predictions(path: Path, arch: str) -> dict[Problem, KernelRecord]:
     if kind_of(path) is None:
         raise not_ours(path)
     table = read_winners(path)
-    names = table.column_names
-    axes = names[names.index("family") + 1 : names.index("config")]
+    axes = axis_columns(table.column_names)
     held = {}
     for row in table.to_pylist():
         if row["arch"] != arch:

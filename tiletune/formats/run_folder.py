@@ -1,6 +1,6 @@
 """The files in a run's folder, the versions of what tiletune stores, and reading a table."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -38,6 +38,18 @@ _WINNER_COLUMNS = {
     *("problem", "m", "n", "k", "dtype", "layout", "arch", "config", "kernel", "kernel_hash"),
     *("target_hash", "measured", "time_us", "device", "baseline", "baseline_faster"),
 }
+# Names that were free for a user's axes in format 1, and that tables have since taken.
+LATER_COLUMNS = frozenset({"out_dtype", "top_k", "activation", "outdated", "environment"})
+
+
+def axis_column(axis: str) -> str:
+    """The name of the column that holds an axis."""
+    return f"axis.{axis}" if axis in LATER_COLUMNS else axis
+
+
+def axis_columns(columns: Sequence[str]) -> Sequence[str]:
+    """Those of a table's columns that hold axes. They lie between `family` and `config`."""
+    return columns[columns.index("family") + 1 : columns.index("config")]
 
 
 def version_for(problems: Iterable[Problem], usual: int = 1, newer: int = 2) -> int:
@@ -84,7 +96,17 @@ def read_table(path: Path) -> pa.Table:
     if version is None:
         raise TiletuneError(f"{path} has no {VERSION_KEY}; give a table that tiletune wrote")
     require_known_format(version.decode(errors="replace"), path, TABLE_FORMAT)
-    return table
+    return _with_todays_axis_columns(table)
+
+
+def _with_todays_axis_columns(table: pa.Table) -> pa.Table:
+    """Keeps an axis in a table of release 0.1.0 from being read as a later column of that name."""
+    names = table.column_names
+    if not {"family", "config"} <= {*names}:
+        return table
+    renamed = {name: axis_column(name) for name in axis_columns(names)}
+    migrated = table.rename_columns([renamed.get(name, name) for name in names])
+    return migrated.replace_schema_metadata(table.schema.metadata)
 
 
 def read_winners(path: Path) -> pa.Table:

@@ -11,12 +11,14 @@ import tiletune
 from tiletune import Problem, TiletuneError
 from tiletune.codegen import nvcc
 from tiletune.codegen.render import render
+from tiletune.formats.run_folder import LATER_COLUMNS
 from tiletune.runner import machine
 from tiletune.space import families
 from tiletune.space.families import config_from_key, legal_spaces
 from tiletune.space.target import TARGETS
 from tiletune.space.user.overrides import UserSpace
 from tiletune.space.verdict import check_keys
+from tiletune.studies.records import KernelRecord
 from tiletune.studies.storage import tables
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -116,7 +118,9 @@ def test_a_bad_family_is_refused_with_the_remedy(template, changes, complaint):
 
 
 def test_no_axis_can_take_a_tables_column(template):
-    for column in {*tables.best_table([]).column_names, *tables.trials_table([]).column_names}:
+    columns = {*tables.best_table([]).column_names, *tables.trials_table([]).column_names}
+    tiletune.add_family("mine", template, axes=dict.fromkeys(LATER_COLUMNS, (1,)))
+    for column in columns - LATER_COLUMNS:
         with pytest.raises(TiletuneError, match="cannot name an axis"):
             tiletune.add_family("mine", template, axes={column: [1]})
 
@@ -144,3 +148,19 @@ def test_rules_that_leave_nothing_are_named(tmp_path):
     tiletune.add_family("mine", EXAMPLES / "own_family.cu.j2", axes={"tile": [8, 16]})
     with pytest.raises(TiletuneError, match="nothing_pleases removed 2: m is 64"):
         tiletune.tune(PROBLEM, family="mine", rules=[nothing_pleases], out=tmp_path)
+
+
+def test_an_axis_named_like_a_later_column_stays_an_axis(template, tmp_path):
+    tiletune.add_family("mine", template, axes={"activation": ["relu"], "outdated": [True]})
+    (config,) = own_space().kernels
+    kernel = KernelRecord("mine", config.key, config.values("axis"), config.kernel_name, "0" * 32)
+    table = tables.predicted_table({PROBLEM: kernel}, {"arch": "sm80"})
+    assert table["axis.activation"].to_pylist() == ["relu"]
+    assert table["activation"].to_pylist() == [None]
+
+    released = table.drop_columns([name for name in table.column_names if name in LATER_COLUMNS])
+    released = released.rename_columns([n.removeprefix("axis.") for n in released.column_names])
+    path = tmp_path / "best.predicted.parquet"
+    tables.write_table(released.replace_schema_metadata(table.schema.metadata), path)
+    row = tiletune.load(path, allow_predicted=True).lookup(PROBLEM)
+    assert (row["axis.activation"], row["axis.outdated"]) == ("relu", True)
