@@ -2,10 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import Annotated, Generic, TypeVar
 
 import msgspec
 
@@ -47,11 +46,6 @@ class Result:
     throttle: str | None = None
     cost_s: float = 0.0
     drift: float = 1.0
-
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> Self:
-        """Decode and check a result that came as JSON."""
-        return msgspec.convert(values, cls)
 
     @property
     def ok(self) -> bool:
@@ -102,8 +96,3 @@ class Comparison:
     def speedup(self, finalist: Result) -> float | None:
         """The baseline's time over a finalist's, if both were timed."""
         return self.baseline.time_us / finalist.time_us if self.baseline and finalist.ok else None
-
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> Self:
-        """Decode and check a comparison that came as JSON."""
-        return msgspec.convert(values, cls)

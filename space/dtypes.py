@@ -24,10 +24,6 @@ class DType:
     output: str
 
     @property
-    def output_size(self) -> int:
-        return STORED[self.output].size
-
-    @property
     def is_fp8(self) -> bool:
         return self.size == 1 and not self.is_integer
 
