@@ -220,7 +220,8 @@ class Problem:
                 )
         if not DTYPES[self.dtype].is_fp8 and (self.scales or self.fast_accum):
             raise TiletuneError(
-                f"scales and fast_accum apply to e4m3 and e5m2, not to {self.dtype}"
+                f"scales and fast_accum apply to e4m3 and e5m2, not to {self.dtype}; leave them "
+                f"out, or use dtype e4m3"
             )
         if self.scales and (self.batch > 1 or self.sizes or self.kind == "trmm"):
             raise TiletuneError(f"{self.dtype} is for a single gemm or for experts; use bf16")
@@ -245,10 +246,14 @@ class Problem:
     def _check_formats(self) -> None:
         if self.out_dtype is not None:
             if not DTYPES[self.dtype].is_fp8:
-                raise TiletuneError(f"out_dtype applies to e4m3 and e5m2, not to {self.dtype}")
+                raise TiletuneError(
+                    f"out_dtype applies to e4m3 and e5m2, not to {self.dtype}; leave it out"
+                )
             require_choice("out_dtype", self.out_dtype, OUT_DTYPES)
-        if self.scales == "block" and (self.dtype != "e4m3" or self.fast_accum):
-            raise TiletuneError("block scales go with e4m3 and exact sums; leave out fast_accum")
+        if self.scales == "block" and self.dtype != "e4m3":
+            raise TiletuneError(f"block scales go with e4m3, not with {self.dtype}; use e4m3")
+        if self.scales == "block" and self.fast_accum:
+            raise TiletuneError("block scales go with exact sums; leave out fast_accum")
         if self.scales not in (None, "tensor", "row") and len(self.layout) == 3:
             raise TiletuneError(f"{self.scales} scales need a row-major output; use layout rc")
         if self.kind != "moe":

@@ -55,9 +55,12 @@ def config_from_key(key: str) -> Config:
 
 
 def named_family(keys: Mapping[str, object]) -> Family[Any]:
-    """Return the family that a user's keys ask for, by `family` or by `api`."""
+    """Return the family that a user's keys ask for, by `family`, by `api` or by `problem`."""
     read = Keys(keys)
-    return find_family(read.text("family", "cutlass" + read.choice("api", ("2x", "3x"), "2x")))
+    default = "cutlass" + read.choice("api", ("2x", "3x"), "2x")
+    if "api" not in keys and keys.get("problem") in Moe.kinds:
+        default = Moe().name
+    return find_family(read.text("family", default))
 
 
 def parse_config(keys: Mapping[str, object]) -> tuple[Config, Target]:
@@ -89,7 +92,10 @@ def legal_spaces(
         return legal
     lines = [f"no legal kernel for {problem} on {target.arch}. These rules emptied the space:"]
     for space in spaces:
-        for rule, count in space.pruning.counts.most_common():
+        # Rules on the problem come first: they removed the kernels that other problems can use.
+        on_problem = {r.name for r in (*space.family.rules, *space.user_rules) if r.needs_problem}
+        removed = space.pruning.counts.most_common()
+        for rule, count in sorted(removed, key=lambda each: each[0] not in on_problem):
             example = space.pruning.examples[rule]
             lines.append(f"  {space.family.name} {rule} removed {count:,}: {example}")
     raise TiletuneError("\n".join(lines))

@@ -133,3 +133,14 @@ def test_an_operator_class_is_never_ignored():
     assert spaces("tensorop")
     with pytest.raises(TiletuneError, match="cutlass3x has no op_class simt"):
         spaces("simt")
+
+
+@pytest.mark.slow
+def test_the_rule_that_the_problem_breaks_is_named_first():
+    with pytest.raises(TiletuneError) as refusal:
+        legal_spaces(Problem.moe(16, 255, 256, 4, 2), SM90)
+    assert "the hidden size is 255" in str(refusal.value).splitlines()[1]
+
+
+def test_a_layers_keys_need_no_family():
+    assert parse_config({"problem": "moe"})[0].family == "moe"

@@ -42,6 +42,7 @@ def test_rows_flags_and_names_tell_the_problems_apart():
         (LAYER, {"out_dtype": "f16"}, "applies to e4m3"),
         (FP8, {"top_k": 2}, "applies to moe"),
         (FP8, {"scales": "block", "fast_accum": True}, "exact sums"),
+        (FP8, {"scales": "block", "dtype": "e5m2"}, "not with e5m2; use e4m3"),
     ],
 )
 def test_impossible_problems_are_refused(problem, changes, complaint):

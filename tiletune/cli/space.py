@@ -135,8 +135,6 @@ def emit(
     from tiletune.space.verdict import check_keys
 
     given = read_keys(keys or [])
-    if given.get("problem") == "moe":
-        given.setdefault("family", "moe")
     verdict = check_keys(given)
     if not verdict.legal:
         print("This configuration is illegal:", file=sys.stderr)

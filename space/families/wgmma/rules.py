@@ -15,7 +15,7 @@ MOST_WIDTHS = 16  # tensor maps among the kernel's parameters
 def needs_hopper(config: Config, target: Target) -> str | None:
     """wgmma exists on sm_90a alone: neither older nor newer GPUs have it."""
     if target.arch != "sm90":
-        return f"wgmma is sm90's instruction, and the target is {target.arch}"
+        return f"wgmma is sm90's instruction, and the target is {target.arch}; choose arch sm90"
     if target.timed_on not in (None, 90):
         return f"wgmma is sm90's instruction, and this GPU is sm{target.timed_on}"
     return None
