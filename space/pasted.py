@@ -2,12 +2,18 @@
 
 import re
 from collections.abc import Iterator
+from itertools import product
 
 from tiletune.errors import TiletuneError
 from tiletune.space.check.assertions import explain
 from tiletune.space.check.cpp.diagnostics import split_log
 from tiletune.space.check.cpp.instantiations import Instantiations, refuse_too_many
-from tiletune.space.check.cpp.preprocessing import expand_macros, select_branches, strip_markup
+from tiletune.space.check.cpp.preprocessing import (
+    conditions_with_else,
+    expand_macros,
+    select_branches,
+    strip_markup,
+)
 from tiletune.space.check.cpp.terms import Instantiation
 from tiletune.space.check.reading import KERNEL, Reading
 from tiletune.space.families import FAMILIES
@@ -15,6 +21,8 @@ from tiletune.space.families import FAMILIES
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*[mK]|[\u200b\ufeff]")  # colours, and marks from web pages
 _FROM_THE_WEB = {"\xa0": " ", "\u2026": "...", "&lt;": "<", "&gt;": ">"}
 _SENTENCE = re.compile(rb"(?m)^```|^(?!static|inline)[A-Za-z]+( [A-Za-z]+,?){2,}[.:]?$")
+_MOST_CONDITIONS = 8
+_AMBIGUOUS = "of several definitions, this has "
 _INNER_NOTE = (
     "the error hides your arguments behind aliases, so this reads CUTLASS's inner GEMM, in which "
     "a column-major output exchanges A and B. Give the source too for an answer in your own terms"
@@ -37,7 +45,12 @@ def read_pasted(text: str) -> tuple[list[Reading], str | None]:
     for version in dict.fromkeys(select_branches(source, guess) for guess in (True, False)):
         found = Instantiations(expand_macros(version), templates, bool(is_report))
         for reading in (reading for each in found.in_source() for reading in _read(each)):
-            distinct[repr((reading.keys, reading.unread, reading.faults, reading.line))] = reading
+            distinct[_identity(reading)] = reading
+    notes = [note for reading in distinct.values() for note in reading.notes]
+    lines = {reading.line for reading in distinct.values()}
+    if len(lines) < len(distinct) or any(note.startswith(_AMBIGUOUS) for note in notes):
+        for reading in _across_conditions(source, templates, bool(is_report)):
+            distinct.setdefault(_identity(reading), reading)
     in_source = sorted(distinct.values(), key=lambda reading: reading.line)
     mentioned = list(_read(found.in_messages(log.mentions(templates))))
     readings = in_source + _new_kernels(mentioned, in_source)
@@ -60,6 +73,25 @@ def read_pasted(text: str) -> tuple[list[Reading], str | None]:
     return readings, error
 
 
+def _identity(reading: Reading) -> str:
+    return repr((reading.keys, reading.unread, reading.faults, reading.line))
+
+
+def _across_conditions(source: bytes, templates: str, is_report: bool) -> Iterator[Reading]:
+    """Read the kernels with each `#if` decided in turn, so that different ones are combined.
+
+    Left undecided, they would only pair each first branch with the other first ones, and so on.
+    """
+    conditions = conditions_with_else(source)[:_MOST_CONDITIONS]
+    for condition, holds in product(conditions if len(conditions) > 1 else (), (True, False)):
+        version = expand_macros(select_branches(source, holds, condition))
+        for each in Instantiations(version, templates, is_report).in_source():
+            for reading in (reading for reading in _read(each) if not reading.unread):
+                test = condition.decode(errors="replace")[:80]
+                reading.notes.append(f"this is where `{test}` is {str(holds).lower()}")
+                yield reading
+
+
 def _read(found: list[Instantiation]) -> Iterator[Reading]:
     for each in found:
         if each.failure:
@@ -68,7 +100,7 @@ def _read(found: list[Instantiation]) -> Iterator[Reading]:
         for each, reading in family.checker.read_types([i for i in found if not i.failure]):
             reading.line = each.line
             if each.meanings:
-                reading.notes.append(f"of several definitions, this has {'; '.join(each.meanings)}")
+                reading.notes.append(_AMBIGUOUS + "; ".join(each.meanings))
             yield reading
 
 

@@ -6,6 +6,7 @@ are harmless. `num_stages` is not: the verdict would be about the default number
 
 import re
 from collections.abc import Callable
+from difflib import get_close_matches
 
 # Other names that can mean only one key, in lower case and without underscores.
 _ALIASES = {
@@ -64,6 +65,10 @@ def could_mean(stray: str, value: object, key: str, resembles: Callable[[str], b
     if str(value).startswith("{"):  # a configuration nested in the line, or quoted in it
         names = re.findall(r"""["'](\w+)["']\s*:""", str(value))
         stray, value = " ".join([stray, *names]), ""
+    elif names := re.findall(r"(\w+)=\w", str(value)[:2000]):  # or as KEY=VALUE words
+        stray = " ".join([stray, *(name for name in names if not _LABEL.fullmatch(stray))])
+    elif re.fullmatch(r"[ABCabc]", stray):  # the profiler's operands, such as `f16:row`
+        value = str(value).partition(":")[0]
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", stray).lower())
     text, stem = str(value).strip().lower(), key.split("_")[0]
     if stem == "has":  # `source` may as well say where the line came from
@@ -73,6 +78,8 @@ def could_mean(stray: str, value: object, key: str, resembles: Callable[[str], b
             bool({"problem", "size", "shape", "mnk"} & set(words)) and resembles(text)
         )
     if len(stem) > 3 and stem in "".join(words):
+        return True
+    if len(stem) > 4 and get_close_matches(stem, words[:50], cutoff=0.82):  # a misspelling
         return True
     if {stem, *_SYNONYMS.get(stem, "").split()} & set(words):
         return True

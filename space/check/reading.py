@@ -60,7 +60,7 @@ class Reading:
             found, covered = spell_extents(sides) if whole else None, f"{kinds[0]}<M, N, K>"
         else:
             found, covered = value if isinstance(value, int) else None, "whole numbers"
-        if found is None:
+        if found is None or term.members:  # a struct of the text is not CUTLASS's of that name
             self.refuse(key, term, covered)
         else:
             self.keys[key] = found

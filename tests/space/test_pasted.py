@@ -393,3 +393,52 @@ def test_the_compilers_error_gets_the_same_answer_as_the_source(name):
     assert [(each["reasons"], each["fix"]) for each in found] == [
         (found[-1]["reasons"], found[-1]["fix"])
     ] * 3
+
+
+STAGED = f"using G = {gemm(rest=TAIL.removesuffix('3') + 'S')};"
+
+
+def either(macro, first, second):
+    return f"#ifdef {macro}\nconstexpr int {first};\n#else\nconstexpr int {second};\n#endif\n"
+
+
+@pytest.mark.parametrize(("second", "stages"), [("B", {2, 5, 10, 25}), ("A", {5, 10})])
+def test_the_branches_of_different_conditions_are_combined(second, stages):
+    text = either("A", "X = 1", "X = 5") + either(second, "Y = 5", "Y = 2")
+    readings, _ = read_pasted(f"{text}constexpr int S = X * Y;\n{STAGED}")
+    assert {reading.keys["stages"] for reading in readings} == stages
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"const int S = 30; namespace a {{ const int S = 3; {STAGED.replace(' S>', ' ::S>')} }}",
+        f"const int S = 3; struct K {{ static const int S = 30; }}; void K::f() {{ {STAGED} }}",
+        "template <class T> constexpr int V = 3; template <> constexpr int V<float> = 30;"
+        f"constexpr int S = V<float>; {STAGED}",
+    ],
+)
+def test_a_name_has_the_meaning_that_the_compiler_gives_it(text):
+    assert [reading.keys["stages"] for reading in read_pasted(text)[0]] == [30]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"int S = 3; {STAGED}",
+        f"const int S = 3; void f(int S) {{ {STAGED} }}",
+        f"template <class T, int N> struct LinearCombination {{}}; using G = {gemm(rest=TAIL)};",
+        gemm(rest=TAIL.replace("4>", "4, float, float, Mine>")),
+        hopper().replace("float, float", "float, Mine"),
+        hopper().replace("half_t, RowMajor", "half_t, Mine", 1),
+        "using ThreadblockShape = GemmShape<64, 64, 9>; using WarpShape = GemmShape<16, 64, 9>;"
+        "using K = DefaultDepthwiseDirect2dConvFprop<A, B, C, D, ThreadblockShape, WarpShape>;",
+    ],
+)
+def test_an_argument_that_is_not_what_it_seems_gets_no_verdict(text):
+    assert [verdict["legal"] for verdict in verdicts(text)] == [None]
+
+
+def test_an_epilogue_may_have_cutlasss_options():
+    options = "4, float, float, ScaleType::NoBetaScaling, FloatRoundStyle::round_to_nearest>"
+    assert verdicts(gemm(rest=TAIL.replace("4>", options)))[0]["legal"]

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from tiletune import TiletuneError
 from tiletune.cli.check import check
+from tiletune.space.verdict import check_keys
 
 EXAMPLES = Path(__file__).parents[2] / "examples/check"
 GROUPED, TAGGED = EXAMPLES / "grouped_simt.cu", EXAMPLES / "sm90_tag.cu"
@@ -193,3 +194,9 @@ def test_checking_loads_no_tuning_machinery():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "tiletune.space.check.fixes" in loaded
     assert not {"optuna", "pandas", "jinja2", "cuda"} & set(loaded)
+
+
+@pytest.mark.parametrize("line", [{"stags": 30}, {"config": "stages=30"}, {"A": "f64:row"}])
+def test_a_misspelt_or_quoted_key_is_not_replaced_by_its_default(line):
+    with pytest.raises(TiletuneError, match="may stand for"):
+        check_keys(line, ignore_unknown=True)

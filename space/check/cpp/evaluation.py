@@ -117,8 +117,10 @@ class Evaluator:
         """Evaluate `a::B<c>::d` from left to right."""
         if node.type in ("qualified_identifier", "nested_namespace_specifier", "dependent_name"):
             found: Value = owner or 0
-            for segment in operands(node):
-                found = self._name(segment, frame, owner)
+            for index, segment in enumerate(operands(node)):
+                is_global = not (index or owner) and node.children[0].type == "::"
+                where = frame._replace(scope=self._source.root) if is_global else frame
+                found = self._name(segment, frame if segment.named_children else where, owner)
                 owner = as_term(found)
             return found
         if node.type == "decltype":

@@ -53,10 +53,25 @@ class _Conditional:
     is_settled: bool = False  # a branch so far was certainly taken
 
 
-def select_branches(text: bytes, guess: bool) -> bytes:
+def conditions_with_else(text: bytes) -> list[bytes]:
+    """Return the distinct tests of those `#if` lines that choose between several branches."""
+    opened: list[bytes] = []
+    found: dict[bytes, None] = {}
+    for directive in filter(None, map(_DIRECTIVE.match, text.split(b"\n"))):
+        if directive[1].startswith(b"if"):
+            opened.append(b" ".join(directive[0].split()))
+        elif directive[1] == b"endif":
+            del opened[-1:]
+        elif directive[1].startswith(b"el") and opened:
+            found[opened[-1]] = None
+    return list(found)
+
+
+def select_branches(text: bytes, guess: bool, assumed: bytes | None = None) -> bytes:
     """Drop the branches that the text's own `#define`s rule out, and keep all others.
 
-    Inside a statement only one branch can stay, so there an unknown condition is `guess`.
+    Inside a statement only one branch can stay, so there an unknown condition is `guess`. So is
+    the condition `assumed`, wherever it stands.
     """
     defined = {b"0": b"0", b"1": b"1"}
     levels: list[_Conditional] = []
@@ -76,7 +91,8 @@ def select_branches(text: bytes, guess: bool) -> bytes:
                 )
         elif word and levels:
             level, truth = levels[-1], _test(word, rest, defined)
-            truth = guess if truth is None and level.splits_a_statement else truth
+            if truth is None and (level.splits_a_statement or b" ".join(line.split()) == assumed):
+                truth = guess
             level.is_live = not level.is_settled and truth is not False
             level.is_settled |= truth is True
         if word not in (b"", b"define") or not all(level.is_live for level in levels[-30:]):

@@ -190,6 +190,8 @@ class Source:
                 inner = inner.definitions[word][0].scope
             return self._open(node, outer, inner)
         body = self._open(node, outer)
+        if node.type == "function_definition":
+            self._enter_function(named, body)
         for clause in node.named_children:
             if clause.type == "base_class_clause":
                 body.bases += [base for base in operands(clause) if base.type != "access_specifier"]
@@ -198,14 +200,27 @@ class Source:
         self._define(name, None, outer, node, body)
         return body
 
+    def _enter_function(self, declarator: Node | None, body: Scope) -> None:
+        """Let a function's parameters, and the members of its class, hide the names outside."""
+        part = declarator.child_by_field_name if declarator else lambda name: None
+        for parameter in operands(part("parameters")):
+            if (name := parameter.child_by_field_name("declarator")) and not name.children:
+                body.definitions[text_of(name)].append(Definition(None, Scope(), None, 0))
+        if (name := part("declarator")) and (owner := name.child_by_field_name("scope")):
+            body.bases += [] if owner.children else [owner]
+
     def _define_constants(self, node: Node, scope: Scope) -> None:
         words = {text_of(child) for child in node.children if child.type == "type_qualifier"}
-        if not words & {"const", "constexpr"} and scope is not self.root:
+        if not words & {"const", "constexpr"}:
             return
         for each in (node, *node.children_by_field_name("declarator")):
             part = each.child_by_field_name
             if value := part("value") or part("default_value"):
-                self._define(text_of(part("declarator")), value, scope, node)
+                name = part("declarator")
+                if name and name.type == "template_function":  # a specialised variable template
+                    scope.pattern = operands(name.child_by_field_name("arguments"))
+                    name = name.child_by_field_name("name")
+                self._define(text_of(name), value, scope, node)
 
     def _define(
         self, name: str, value: Node | None, scope: Scope, node: Node, body: Scope | None = None

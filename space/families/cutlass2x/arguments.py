@@ -15,7 +15,7 @@ from tiletune.space.families.cutlass2x.templates import COVERED, DEFAULT_SHAPES,
 TEMPLATES = (
     "|".join(PARAMETERS)
     + r"|(?:Default)?(?:Gemm\w{0,20}With\w+|\w{0,9}(?:Sparse|Ell|Dual|B2b)Gemm\w*|Symm|Rank2?K\w*)"
-    + r"|Default(?:Gemm(?!Config|Type)|Trmm|Conv\dd|B2b)\w+|GemmSparse\w+"
+    + r"|Default(?:Gemm(?!Config|Type)|Trmm|Conv\dd|Deconv|Depthwise|B2b)\w+|GemmSparse\w+"
 )
 _CHOICES = CHOICES | {
     "arch": {arch.capitalize(): arch for arch in TAGS},
@@ -28,6 +28,7 @@ _FUNCTOR = re.compile(
     r"LinearCombination(Clamp|Relu0?|LeakyRelu|GELU|Sigmoid|Silu|HardSwish|Generic)?"
     r"|FastLinearCombinationClamp"
 )
+_FUNCTOR_OPTION = re.compile(r"\d+|Default|Nothing|\w+Scaling|round_\w+|__error")
 
 
 def read_types(found: list[Instantiation]) -> Iterator[tuple[Instantiation, Reading]]:
@@ -139,7 +140,7 @@ def _read_argument(reading: Reading, key: str, value: Value) -> None:
 def _read_epilogue(reading: Reading, functor: Term) -> None:
     """Read `LinearCombination<Output, Count, Accumulator = Output, Compute = Output>`."""
     args = functor.args[functor.name == "LinearCombinationGeneric" :]
-    if not _FUNCTOR.fullmatch(functor.name) or len(args) < 2:
+    if not _FUNCTOR.fullmatch(functor.name) or len(args) < 2 or functor.members:
         reading.refuse("the epilogue", functor, "LinearCombination and its activations")
         reading.unread["align_c"] = reading.unread.pop("the epilogue")
         return
@@ -152,6 +153,9 @@ def _read_epilogue(reading: Reading, functor: Term) -> None:
             reading.take(f"epilogue_{key}", value, _CHOICES)
     if len(args) > 3 and functor.name[0] == "L" and not element_of(args[3]):
         reading.refuse("the epilogue's compute type", args[3], ", ".join(ELEMENTS))
+    for option in args[4 if functor.name[0] == "L" else 3 :]:
+        if not (element_of(option) or _FUNCTOR_OPTION.fullmatch(as_term(option).name)):
+            reading.refuse("the epilogue's option", option, "ScaleType and FloatRoundStyle")
 
 
 def _check_template(reading: Reading, name: str) -> None:

@@ -192,9 +192,15 @@ def _read_epilogue(reading: Reading, args: tuple[Value, ...]) -> None:
     _read_schedule(reading, "epilogue", args[13], EPILOGUE_NAMES)
     if as_term(args[4]).name != "EpilogueTileAuto":
         reading.refuse("the epilogue's tile", args[4], "EpilogueTileAuto")
+    if not element_of(args[6]):
+        reading.refuse("the epilogue's compute type", args[6], ", ".join(ELEMENTS))
 
     keys["has_source"] = as_term(args[7]).name != "void"
     if keys["has_source"]:
+        of_source = Reading("")
+        _read_arguments(of_source, "layout_c", args[8:])
+        if of_source.unread and args[8] != args[11]:
+            reading.refuse("C's layout", args[8], "RowMajor, ColumnMajor")
         apart = args[9] != args[12] or "schedule" not in keys  # or else a rule speaks of both
         source, output = element_of(args[7]), element_of(args[10])
         if not source or not isinstance(args[9], int):
