@@ -362,3 +362,13 @@ def test_a_swapped_model_compiles_whole(table, kind):
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_close(logits(compiled), stock)
     assert launched_by(table, compiled) == launched_by(table, model)
+
+
+@torch.no_grad()
+def test_a_later_hook_may_change_a_joined_layers_input_in_place(table):
+    stock, model = tiny_model("llama"), tiny_model("llama")
+    table.swap(model)
+    logits(model)
+    for each in (stock, model):
+        each.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda _, x: x[0].mul_(2))
+    assert_close(logits(model), logits(stock))

@@ -54,7 +54,9 @@ class FusedGroup(ForwardWrapper):
         return [layer.weight for layer in self.layers], [b for b in biases if b is not None]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.active = self.shares_input is not False
+        # A hook that is added later may change a layer's input in place.
+        hooked = any(layer._forward_pre_hooks for layer in self.layers)
+        self.active = self.shares_input is not False and not hooked
         try:
             return self.original(*args, **kwargs)
         finally:
