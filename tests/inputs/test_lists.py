@@ -212,3 +212,19 @@ def test_integer_and_complex_types_go_by_their_usual_names():
         Problem.gemm(8, 8, 8, dtype="cf64"),
         Problem.trmm(8, 8, dtype="cf32", conj=True),
     ]
+
+
+@pytest.mark.parametrize("routine", ["TRSM_left", "magma_dtrsm", "cublasStrsm_64", "cholesky"])
+def test_another_routine_is_told_within_a_longer_name(routine):
+    found = read(f"op,m,n,k\n{routine},8,8,8\nqkv_gemm,16,32,64\n").problems
+    assert [(each.m, each.name) for each in found] == [(16, "qkv_gemm")]
+
+
+def test_a_list_may_be_named_for_its_type_or_routine():
+    found = read({"fp16": [[1, 8, 8]], "dgemm": ["2x8x8"], "trsm": [[3, 8, 8]]}).problems
+    assert [(each.m, each.dtype) for each in found] == [(1, "f16"), (2, "f64")]
+
+
+def test_a_type_in_one_row_does_not_vouch_for_the_column_in_the_next():
+    with pytest.raises(TiletuneError, match="quant is 'awq'"):
+        read("m,n,k,quant\n16,32,64,fp8\n16,32,128,awq\n")

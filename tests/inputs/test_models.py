@@ -6,6 +6,7 @@ import pytest
 from input_samples import DENSE, LATENT, SPARSE, read, save
 
 from tiletune import TiletuneError
+from tiletune.inputs.model.size_keys import possible_sizes
 from tiletune.inputs.reading import read_problems
 from tiletune.space.problem import SCALES
 
@@ -301,3 +302,8 @@ def test_layers_of_unknown_size_are_listed():
 def test_a_model_that_cannot_be_read_is_refused(config, options, complaint):
     with pytest.raises(TiletuneError, match=complaint):
         read(config, **options)
+
+
+@pytest.mark.parametrize(("name", "value"), [("use_gated_mlp", False), ("width_factor", 1.5)])
+def test_a_gate_that_is_off_and_a_fractional_factor_may_be_sizes(name, value):
+    assert possible_sizes({name: value, "mlp_bias": False, "rope_factor": 2.5}) == [name]

@@ -64,7 +64,7 @@ _MAY_MEAN = {
     for column, pattern in {
         "batch": r"^l$|^n?batch(size|cnt|num|dim)?$|batchcount",
         "groups": r"^(n|num|total|num?local|local|nrouted)(experts|groups)$|^(expert|group)count$",
-        "layout": r"layout|^[ab]major$|^major[ab]$|transpos|^[ab]trans$|^op[ab]$",
+        "layout": r"layout|^[ab]major$|^major[ab]$|transpos|^[ab]trans$|^(op|t)[ab]$",
         "scales": r"^(scale|scaling|quant|q)(mode|type|kind|granularity)?$|^(weight)?blockshape$",
     }.items()
 }
@@ -134,18 +134,20 @@ class Columns:
         if plain(record.get("problem")) == "moe":
             record |= {column: cells[at] for at, column in self._of_layers.items()}
             self._used |= self._of_layers.keys() if "top_k" in record else set()
+        taken = set()
         for at in self._unknown:
             if not isinstance(cell := cells[at], str) or not cell[:1].isalpha():
                 continue
             if is_only_a_type(cell) and (owner := _type_owner(self._headings[at])):
                 _set_type(record, owner, cell)
-                self._used.add(at)
+                taken.add(at)
             elif is_missing(record.get("problem")) and parse_routine(cell):
                 record["problem"] = cell
-                self._used.add(at)
+                taken.add(at)
+        self._used |= taken
         for at, column in self._doubtful:
             harmless = {*_NO_EFFECT, plain(record.get("m")) if column == "batch" else ""}
-            if not (at in self._used or is_missing(cells[at]) or plain(cells[at]) in harmless):
+            if not (at in taken or is_missing(cells[at]) or plain(cells[at]) in harmless):
                 raise TiletuneError(
                     f"{label(self._headings[at])} is {shown(cells[at])}, which may give the "
                     f"{column}; write that in a column named {column}, or remove this one"

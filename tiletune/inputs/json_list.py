@@ -8,7 +8,9 @@ from tiletune import limits
 from tiletune.errors import TiletuneError
 from tiletune.inputs.columns import Columns, find_columns, gives_sizes
 from tiletune.inputs.entry import Entry, Skip
+from tiletune.inputs.precision import is_only_a_type
 from tiletune.inputs.records import Record, read_record
+from tiletune.inputs.routines import parse_routine
 from tiletune.inputs.source import Source, located
 from tiletune.inputs.values import is_number, key, label, shown
 
@@ -126,6 +128,10 @@ def _unwrap(
     for name in filter(rows.__contains__, wrapper):
         single = (_is_row(rows[name]) or _is_size(rows[name])) and not key(name).isdigit()
         known = {**outer, **inherited, **({"name": name} if single else {})}
+        if is_only_a_type(name):  # as in {"fp16": [...], "fp8": [...]}
+            known["dtype"] = name
+        elif parse_routine(name) and key(name) != "gemm":
+            known["problem"] = name
         yield from _walk(source, rows[name], f"{place} {label(name)}".strip(), known)
 
 

@@ -19,16 +19,21 @@ _STRUCTURAL = re.compile(
     r"expert|moe|lora|rank|intermediate|ffn|_ff_|mlp|head|hidden|latent|mamba|ssm|linear|block"
     r"|gat(e|ing)|glu|share|_eq_|expan|cross|bias|adapter|_proj|hybrid|mla|draft"
 )
+_GATE = re.compile(r"glu|gated?_(mlp|ffn)|(mlp|ffn)_(is_)?gated?$|^(use|is)_gated?$")
+_FACTOR = re.compile(r"(width|dim|size|inner|ff|kv)_(mult|factor|ratio)")
 _MOST_SHOWN = 8
 
 
 def possible_sizes(unread: Mapping[str, Any]) -> list[str]:
-    """The keys that hold a number above 1, or turn on something that is named like a layer."""
+    """The keys that hold a size or a factor of one, turn on a layer, or turn off a gate."""
     return [
         name
         for name, value in unread.items()
-        if value and not _HARMLESS.search(name.lower())
-        if _holds_a_size(value) or _STRUCTURAL.search(name.lower())
+        if not _HARMLESS.search(name.lower())
+        if _holds_a_size(value)
+        or (value and _STRUCTURAL.search(name.lower()))
+        or (value is False and _GATE.search(name.lower()))
+        or (isinstance(value, float) and value not in (0, 1) and _FACTOR.search(name.lower()))
     ]
 
 
