@@ -3,35 +3,50 @@
 from __future__ import annotations
 
 import json
-import math
-import operator
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-from tiletune.errors import TiletuneError, require_choice
+from tiletune.errors import TiletuneError
 from tiletune.space.dtypes import DTYPES, STORED
 from tiletune.space.numerics import SCALINGS, Numerics, OperandFormat
-from tiletune.space.tensors import ACTIVATIONS, Fusion, Tensor, layer_tensors, product_tensors
-from tiletune.space.tensors import Size as Size
+from tiletune.space.problem_fields import (
+    KINDS,
+    LAYER_DTYPES,
+    LAYER_SCALES,
+    LAYOUTS,
+    MAX_EXTENT,
+    MOST_TOP_K,
+    OUT_DTYPES,
+    PRODUCT_KINDS,
+    ROUTINGS,
+    SCALES,
+    TRIANGLE_CHOICES,
+    check_combination,
+    group_size,
+    normal_fields,
+)
+from tiletune.space.tensors import Fusion, Size, Tensor, layer_tensors, product_tensors
 
-PRODUCT_KINDS = ("gemm", "grouped", "trmm")
-KINDS = (*PRODUCT_KINDS, "moe")
-OUT_DTYPES = ("bf16", "f16")  # of fp8 problems
-LAYER_DTYPES = ("bf16", "f16", "e4m3")
-LAYER_SCALES = ("row", "row_tensor", "block")
-LAYOUTS = ("rc", "rr", "cr", "cc", "rcc", "rrc", "crc", "ccc")
-TRIANGLE_CHOICES = {
-    "side": ("left", "right"),
-    "fill": ("lower", "upper"),
-    "diag": ("nonunit", "unit"),
-}
+__all__ = [
+    "KINDS",
+    "LAYER_DTYPES",
+    "LAYER_SCALES",
+    "LAYOUTS",
+    "LAYOUT_NAMES",
+    "MAX_EXTENT",
+    "MOST_TOP_K",
+    "OUT_DTYPES",
+    "PRODUCT_KINDS",
+    "ROUTINGS",
+    "SCALES",
+    "TRIANGLE_CHOICES",
+    "Problem",
+    "Size",
+]
+
 LAYOUT_NAMES = {"r": "row", "c": "col"}
-SCALES = tuple(SCALINGS)
-MAX_EXTENT = 2**31 - 1  # kernels index rows and columns with int32
-MOST_TOP_K = 255  # a bundle's flags have 8 bits for it
-ROUTINGS = 3  # of a problem with experts; each takes a reference of its own on the GPU
 
 _JSON_COLUMNS = ("sizes", "expert_counts")
 _OPPOSITE = {
@@ -121,7 +136,7 @@ class Problem:
     @classmethod
     def grouped(cls, sizes: Iterable[Size], **options: Any) -> Problem:
         """A list of unrelated (m, n, k), computed by one kernel."""
-        listed = tuple(map(_group_size, sizes))
+        listed = tuple(map(group_size, sizes))
         if not listed:
             raise TiletuneError("a grouped problem needs at least one (m, n, k)")
         ms, ns, ks = zip(*listed, strict=True)
@@ -161,109 +176,8 @@ class Problem:
         return {"problem": row.pop("kind"), **row}
 
     def __post_init__(self) -> None:
-        require_choice("problem", self.kind, KINDS)
-        require_choice("dtype", self.dtype, DTYPES)
-        normal: dict[str, Any] = {
-            key: _extent(key, getattr(self, key)) for key in ("m", "n", "k", "batch")
-        }
-        normal |= {key: _finite(key, getattr(self, key)) for key in ("alpha", "beta", "weight")}
-        if normal["weight"] < 0:
-            raise TiletuneError(f"weight is {self.weight!r}; it must be 0 or more")
-        if not isinstance(self.name, str | None):
-            raise TiletuneError(f"name is {self.name!r}; give it as text")
-        flags = ("bias", "trans", "conj", "fast_accum")
-        normal |= {key: bool(getattr(self, key)) for key in flags}
-        normal["sizes"] = tuple(map(_group_size, self.sizes))
-        normal["expert_counts"] = _expert_counts(self.expert_counts)
-        layout = str(self.layout)
-        normal["layout"] = layout[:2] if layout[2:] == "r" else layout
-        require_choice("layout", normal["layout"], LAYOUTS)
-        if self.kind in ("grouped", "moe"):
-            normal["groups"] = _extent("groups", self.groups)
-        if self.kind == "moe":
-            normal["top_k"] = _extent("top_k", self.top_k)
-            normal["activation"] = self.activation or ACTIVATIONS[0]
-            require_choice("activation", normal["activation"], ACTIVATIONS)
-        if self.out_dtype == DTYPES[self.dtype].output:
-            normal["out_dtype"] = None
-        if self.kind == "trmm":
-            for key, allowed in TRIANGLE_CHOICES.items():
-                normal[key] = getattr(self, key) or allowed[0]
-                require_choice(key, normal[key], allowed)
-            normal["conj"] &= DTYPES[self.dtype].is_complex
-        if DTYPES[self.dtype].is_fp8:
-            normal["scales"] = self.scales or "row"
-            require_choice("scales", normal["scales"], SCALES)
-        vars(self).update(normal)
-        self._check_combination()
-
-    def _check_combination(self) -> None:
-        for key, given, kinds in (
-            ("batch", self.batch != 1, ("gemm",)),
-            ("bias", self.bias, ("gemm", "moe")),
-            ("beta", self.beta != 0, ("gemm", "grouped")),
-            ("alpha", self.alpha != 1, PRODUCT_KINDS),
-            ("groups", self.groups is not None, ("grouped", "moe")),
-            ("sizes", self.sizes, ("grouped",)),
-            *((key, getattr(self, key) is not None, ("moe",)) for key in ("top_k", "activation")),
-            *((key, getattr(self, key), ("trmm",)) for key in (*TRIANGLE_CHOICES, "trans", "conj")),
-        ):
-            if given and self.kind not in kinds:
-                raise TiletuneError(
-                    f"{key} applies to {' and '.join(kinds)}, not to {self.kind}; leave it out"
-                )
-        for key in ("alpha", "beta") if DTYPES[self.dtype].is_integer else ():
-            if (value := getattr(self, key)) % 1 or abs(value) > MAX_EXTENT:
-                raise TiletuneError(
-                    f"{key} is {value:g}; {self.dtype} products are summed and scaled in s32, so "
-                    f"give a whole number that fits it"
-                )
-        if not DTYPES[self.dtype].is_fp8 and (self.scales or self.fast_accum):
-            raise TiletuneError(
-                f"scales and fast_accum apply to e4m3 and e5m2, not to {self.dtype}; leave them "
-                f"out, or use dtype e4m3"
-            )
-        if self.scales and (self.batch > 1 or self.sizes or self.kind == "trmm"):
-            raise TiletuneError(f"{self.dtype} is for a single gemm or for experts; use bf16")
-        self._check_formats()
-        if len(self.layout) == 3 and (self.bias or self.has_experts):
-            what = "a bias" if self.bias else "experts"
-            raise TiletuneError(f"{what} needs a row-major output; use layout {self.layout[:2]}")
-        if self.expert_counts and not (self.has_experts or self.kind == "moe"):
-            raise TiletuneError("expert_counts applies to experts alone; leave it out")
-        for counts in self.expert_counts:
-            if len(counts) != self.groups:
-                raise TiletuneError(
-                    f"a record has {len(counts)} counts for {self.groups} experts; give one each"
-                )
-        order = self.m if self.side == "left" else self.n
-        if self.kind == "trmm" and self.k != order:
-            raise TiletuneError(
-                f"the triangle on the {self.side} of a {self.m}x{self.n} product is "
-                f"{order}x{order}, but k is {self.k}; give the shape as {self.m}x{self.n}"
-            )
-
-    def _check_formats(self) -> None:
-        if self.out_dtype is not None:
-            if not DTYPES[self.dtype].is_fp8:
-                raise TiletuneError(
-                    f"out_dtype applies to e4m3 and e5m2, not to {self.dtype}; leave it out"
-                )
-            require_choice("out_dtype", self.out_dtype, OUT_DTYPES)
-        if self.scales == "block" and self.dtype != "e4m3":
-            raise TiletuneError(f"block scales go with e4m3, not with {self.dtype}; use e4m3")
-        if self.scales == "block" and self.fast_accum:
-            raise TiletuneError("block scales go with exact sums; leave out fast_accum")
-        if self.scales not in (None, "tensor", "row") and len(self.layout) == 3:
-            raise TiletuneError(f"{self.scales} scales need a row-major output; use layout rc")
-        if self.kind != "moe":
-            return
-        require_choice("dtype of an expert layer", self.dtype, LAYER_DTYPES)
-        require_choice("layout of an expert layer", self.layout, ("rc",))
-        if self.scales:
-            require_choice("scales of an expert layer", self.scales, LAYER_SCALES)
-        if (self.top_k or 0) > MOST_TOP_K:
-            raise TiletuneError(f"top_k is {self.top_k}; it must be {MOST_TOP_K} at most")
+        vars(self).update(normal_fields(self))
+        check_combination(self)
 
     @property
     def has_experts(self) -> bool:
@@ -398,46 +312,3 @@ class Problem:
         }
         shown = [note for note, applies in notes.items() if applies]
         return ", ".join([f"{self.kind} {shape} {self.dtype} {self.layout}", *shown])
-
-
-def _extent(key: str, value: Any, least: int = 1) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        number = least - 1
-    if not least <= number <= MAX_EXTENT:
-        raise TiletuneError(
-            f"{key} is {value!r}; it must be a whole number from {least} to {MAX_EXTENT:,}"
-        )
-    return number
-
-
-def _group_size(size: Iterable[int]) -> Size:
-    try:
-        m, n, k = size
-    except (TypeError, ValueError):
-        raise TiletuneError(f"a group's size is {size!r}; give it as (m, n, k)") from None
-    return _extent("m", m, least=0), _extent("n", n), _extent("k", k)
-
-
-def _expert_counts(records: Iterable[Iterable[int]]) -> tuple[tuple[int, ...], ...]:
-    try:
-        found = tuple(tuple(map(operator.index, counts)) for counts in records)
-    except TypeError:
-        found = ((),)
-    if len(found) > ROUTINGS or not all(any(counts) and min(counts) >= 0 for counts in found):
-        raise TiletuneError(
-            f"expert_counts must be at most {ROUTINGS} lists of whole numbers, none negative and "
-            f"not all 0, such as [[5, 0, 3]]"
-        )
-    return found
-
-
-def _finite(key: str, value: Any) -> float:
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise TiletuneError(f"{key} is {value!r}; it must be a finite number, and real")
-    return number
