@@ -39,7 +39,12 @@ def config_from_key(key: str) -> Config:
     """
     try:
         values = json.loads(key)
-        config: Config = find_family(values.pop("family")).config_type(**values)
+        if (family := values.pop("family")) not in FAMILIES:
+            raise TiletuneError(
+                f"unknown family {family!r:.80}; if it is your own, do this from Python, after "
+                f"tiletune.add_family"
+            )
+        config: Config = FAMILIES[family].config_type(**values)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise TiletuneError(
             f"{key!r:.200} is no configuration of this version of tiletune; tune the problem again"

@@ -164,3 +164,8 @@ def test_an_axis_named_like_a_later_column_stays_an_axis(template, tmp_path):
     tables.write_table(released.replace_schema_metadata(table.schema.metadata), path)
     row = tiletune.load(path, allow_predicted=True).lookup(PROBLEM)
     assert (row["axis.activation"], row["axis.outdated"]) == ("relu", True)
+
+
+def test_a_stored_kernel_of_a_family_that_is_not_added_says_how_to_add_it():
+    with pytest.raises(TiletuneError, match=r"unknown family 'mine'.*add_family"):
+        config_from_key('{"family": "mine"}')
