@@ -442,3 +442,8 @@ def test_an_argument_that_is_not_what_it_seems_gets_no_verdict(text):
 def test_an_epilogue_may_have_cutlasss_options():
     options = "4, float, float, ScaleType::NoBetaScaling, FloatRoundStyle::round_to_nearest>"
     assert verdicts(gemm(rest=TAIL.replace("4>", options)))[0]["legal"]
+
+
+def test_a_call_that_deduces_its_arguments_is_not_passed_over():
+    text = f"template <int S> void f(Int<S>) {{ {STAGED} }} void g() {{ f<3>(a); f(b); }}"
+    assert {verdict["legal"] for verdict in verdicts(text)} == {True, None}

@@ -78,9 +78,15 @@ class Instantiations:
                 found[name] = each
         return found
 
+    def _is_deduced(self, header: Scope) -> bool:
+        """Whether a call leaves this template's arguments to the compiler, so they are unknown."""
+        overloads = header.parent.definitions.get(header.name, ()) if header.parent else ()
+        return header.name in self._source.called and all(each.template for each in overloads)
+
     def _expand(self, evaluator: Evaluator) -> Iterator[Instantiation]:
         root = Frame(self._source.root, {})
         pending: list[tuple[Scope | None, Frame]] = [(None, root)]
+        pending += [(header, root) for header in self._uses if header and self._is_deduced(header)]
         unused, seen = dict(self._homes), set()
         while pending:
             header, frame = pending.pop(0)

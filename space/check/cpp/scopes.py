@@ -94,12 +94,14 @@ class Source:
     Attributes:
         homes: For each name, the scopes that define it.
         uses: For each name, the positions at which it stands with template arguments.
+        called: The functions that are called without template arguments.
     """
 
     def __init__(self, text: bytes) -> None:
         self.text, self.root = text, Scope()
         self.homes: dict[str, set[Scope]] = defaultdict(set)
         self.uses: dict[str, list[int]] = defaultdict(list)
+        self.called: set[str] = set()
         self._edges = [(0, 0, self.root)]  # each scope from a position on, with a rank for ties
         self._understood = bytearray(len(text))
         self._offset = 0
@@ -161,6 +163,8 @@ class Source:
                 scope = self._open_body(node, scope)
             case _ if node.has_error:
                 pass
+            case "call_expression":
+                self.called.update(re.findall(r"\w+$", text_of(part("function"))[-200:]))
             case "using_declaration" if children:
                 if any(child.type == "namespace" for child in node.children):
                     scope.bases.append(children[-1])
