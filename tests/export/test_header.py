@@ -39,3 +39,11 @@ def test_the_header_compiles_in_two_files_of_one_program(tune, tmp_path):
     printed = subprocess.run([program], capture_output=True, text=True).stdout.split()
     winners = read_tuned(tmp_path / "best.parquet").winners
     assert printed[:4] == [*(str(winners[i].config.tile_n) for i in (2, 3, 0)), "usage:"]
+
+
+@pytest.mark.slow
+def test_no_cutlass_family_is_suggested_for_block_scales(tmp_path):
+    problem = Problem.gemm(16, 256, 256, dtype="e4m3", scales="block")
+    made_up_run(tmp_path, [problem], "sm90", {"tile_m": (64,), "tile_n": (32,)}, trials=1)
+    with pytest.raises(TiletuneError, match=r"no CUTLASS type\); export a bundle$"):
+        cutlass_header(read_tuned(tmp_path / "best.parquet"))

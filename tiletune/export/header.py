@@ -9,7 +9,7 @@ from tiletune.errors import TiletuneError
 from tiletune.export.routes import Route, RoutedProblem, plan_products
 from tiletune.export.winners import Tuned
 from tiletune.space.config import Config
-from tiletune.space.families import find_family
+from tiletune.space.families import FAMILIES, find_family
 from tiletune.space.problem import MAX_EXTENT
 
 FAMILY_TEMPLATE = "header.j2"  # beside the template of a family whose kernels are C++ types
@@ -24,9 +24,15 @@ def cutlass_header(tuned: Tuned) -> tuple[bytes, list[str]]:
         if not templates[winner.config.family]
     ]
     if len(left_out) == len(tuned.winners):
+        able = [
+            name
+            for name, family in FAMILIES.items()
+            if _template(name)
+            and not all(family.unserved(w.problem.row_major) for w in tuned.winners)
+        ]
+        retune = f"tune with --family {' or '.join(sorted(able))}, or " if able else ""
         raise TiletuneError(
-            f"no winner can go in a header ({left_out[0]}); tune with --family cutlass2x or "
-            f"cutlass3x, or export a bundle"
+            f"no winner can go in a header ({left_out[0]}); {retune}export a bundle"
         )
     functions: dict[str, list[tuple[str, list[tuple[str, Config]]]]] = defaultdict(list)
     used: dict[Config, None] = {}
