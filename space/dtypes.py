@@ -66,5 +66,9 @@ DTYPES = {
         DType("cf64", 16, 53, "cf64", "cf64", "cf64"),
     )
 }
-# Every type that lies in memory: those that a problem can have, and s8's sums.
-STORED = DTYPES | {"s32": DType("s32", 4, 0, "s32", "s32", "s32")}
+# Every type that lies in memory: those that a problem can have, s8's sums, and the words, zero
+# points and exponents of 4-bit weights.
+STORED = DTYPES | {
+    name: DType(name, size, 0, name, name, name)
+    for name, size in (("s32", 4), ("u32", 4), ("u8", 1), ("e8m0", 1))
+}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tiletune.space.dtypes import DType
+from tiletune.space.weight_formats import WeightFormat
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,11 @@ SCALINGS = {
 
 @dataclass(frozen=True)
 class OperandFormat:
-    """How A or B lies in memory."""
+    """How A or B lies in memory. With `packed`, it is 4-bit codes that widen to `element`."""
 
     element: DType
     scaling: Scaling | None = None
+    packed: WeightFormat | None = None
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from tiletune.space.problem_fields import (
     normal_fields,
 )
 from tiletune.space.tensors import Fusion, Size, Tensor, layer_tensors, product_tensors
+from tiletune.space.weight_formats import WEIGHT_FORMATS
 
 __all__ = [
     "KINDS",
@@ -92,6 +93,9 @@ class Problem:
         top_k: The experts that each token goes to (moe).
         activation: `silu`, the default, `gelu`, `gelu_tanh`, or gpt-oss's `swiglu_oai`, whose gate
             and up weights alternate row by row (moe).
+        weight_format: B is stored in 4 bits, and widened to `dtype`, which is bf16 or f16.
+            `int4g128`, `int4g64` and `int4g32` have a scale for each group of so many along k;
+            `uint4g128` and so on a zero point too. `mxfp4` is e2m1 with an e8m0 scale for each 32.
         name: A label for tables. It takes no part in comparisons.
         weight: How often the problem occurs. It takes no part in comparisons either.
     """
@@ -120,6 +124,7 @@ class Problem:
     out_dtype: str | None = None
     top_k: int | None = None
     activation: str | None = None
+    weight_format: str | None = None
     name: str | None = field(default=None, compare=False)
     weight: float = field(default=1.0, compare=False)
 
@@ -220,6 +225,8 @@ class Problem:
         dtype = DTYPES[self.dtype]
         scalings = SCALINGS[self.scales] if self.scales else (None, None)
         a, b = (OperandFormat(STORED[dtype.storage], scaling) for scaling in scalings)
+        if self.weight_format:
+            b = replace(b, packed=WEIGHT_FORMATS[self.weight_format])
         sums, output = STORED[dtype.accumulator], STORED[self.out_dtype or dtype.output]
         return Numerics(a, b, dtype, sums, output, self.fast_accum)
 
@@ -253,6 +260,7 @@ class Problem:
             self.fast_accum and "fast_accum",
             self.out_dtype and f"{self.out_dtype}_output",
             self.activation,
+            self.weight_format and f"{self.weight_format}_weights",
         )
         return tuple(word for word in words if word)
 
@@ -309,6 +317,7 @@ class Problem:
             f"{self.scales} scales": self.scales,
             "fast accumulation": self.fast_accum,
             f"{self.out_dtype} output": self.out_dtype,
+            f"{self.weight_format} weights": self.weight_format,
         }
         shown = [note for note, applies in notes.items() if applies]
         return ", ".join([f"{self.kind} {shape} {self.dtype} {self.layout}", *shown])

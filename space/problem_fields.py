@@ -11,6 +11,7 @@ from tiletune.errors import TiletuneError, require_choice
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.numerics import SCALINGS
 from tiletune.space.tensors import ACTIVATIONS, Size
+from tiletune.space.weight_formats import WEIGHT_FORMATS
 
 if TYPE_CHECKING:
     from tiletune.space.problem import Problem
@@ -100,6 +101,8 @@ def check_combination(problem: Problem) -> None:
     if problem.scales and (problem.batch > 1 or problem.sizes or problem.kind == "trmm"):
         raise TiletuneError(f"{problem.dtype} is for a single gemm or for experts; use bf16")
     _check_formats(problem)
+    if problem.weight_format is not None:
+        _check_packed_weights(problem, problem.weight_format)
     if len(problem.layout) == 3 and (problem.bias or problem.has_experts):
         what = "a bias" if problem.bias else "experts"
         raise TiletuneError(f"{what} needs a row-major output; use layout {problem.layout[:2]}")
@@ -139,6 +142,25 @@ def _check_formats(problem: Problem) -> None:
         require_choice("scales of an expert layer", problem.scales, LAYER_SCALES)
     if (problem.top_k or 0) > MOST_TOP_K:
         raise TiletuneError(f"top_k is {problem.top_k}; it must be {MOST_TOP_K} at most")
+
+
+def _check_packed_weights(problem: Problem, name: str) -> None:
+    require_choice("weight_format", name, WEIGHT_FORMATS)
+    require_choice(f"dtype with {name} weights", problem.dtype, ("bf16", "f16"))
+    if problem.batch > 1 or problem.sizes or problem.kind == "trmm":
+        raise TiletuneError(
+            "weight_format is for a single gemm, experts or an expert layer; leave it out"
+        )
+    require_choice(f"layout with {name} weights", problem.layout, ("rc",))
+    group, depths = WEIGHT_FORMATS[name].group, {"k": problem.k}
+    if problem.kind == "moe":
+        depths = {"the hidden size": problem.k, "the experts' width": problem.n}
+    for what, depth in depths.items():
+        if depth % group:
+            raise TiletuneError(
+                f"{what} is {depth:,}, which {name}'s groups of {group} do not divide; "
+                f"use a format with groups that do, or 16-bit weights"
+            )
 
 
 def _extent(key: str, value: Any, least: int = 1) -> int:

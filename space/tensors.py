@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple
 
 from tiletune.space.dtypes import STORED, DType
 from tiletune.space.numerics import Numerics, OperandFormat
+from tiletune.space.weight_formats import WORD_CODES
 
 Size = tuple[int, int, int]
-Content = Literal["normal", "scales", "routing", "output"]
+Content = Literal["normal", "scales", "codes", "zeros", "routing", "output"]
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
 
 
@@ -101,6 +102,7 @@ def product_tensors(
         "scale_a": _scales(numerics.a, M, K, batch),
         "scale_b": _scales(numerics.b, N, K, weights),
         "d": Tensor(output, M, N, "output", copies=batch),
+        **_packed("b", numerics.b, K, N, weights),
     }
     return {name: tensor for name, tensor in tensors.items() if tensor}
 
@@ -120,10 +122,27 @@ def layer_tensors(numerics: Numerics, fusion: Fusion, experts: int) -> dict[str,
         weights = Tensor(numerics.b.element, k, n, "normal", "c", experts, ONE if scales else k)
         bias = Tensor(hidden, ONE, n, copies=experts) if fusion.bias else None
         tensors |= zip(names, (weights, scales and replace(scales, fan_in=k), bias), strict=True)
+        tensors |= _packed(names[0], numerics.b, k, n, experts, fan_in=k)
     tensors["expert_ids"] = Tensor(STORED["s32"], M, slots, "routing")
     tensors["routing_weights"] = Tensor(STORED["f32"], M, slots, "scales")
     tensors["d"] = Tensor(hidden, M, K, "output")
     return {name: tensor for name, tensor in tensors.items() if tensor}
+
+
+def _packed(
+    name: str, operand: OperandFormat, k: Extent, n: Extent, copies: int, fan_in: Extent = ONE
+) -> dict[str, Tensor]:
+    """What stands in for a matrix of weights if it is packed: words, scales and zero points."""
+    if (packed := operand.packed) is None:
+        return {}
+    groups, scale = k._replace(block=packed.group), STORED[packed.scale_type(operand.element.name)]
+    tensors = {
+        name: Tensor(STORED["u32"], k._replace(block=WORD_CODES), n, "codes", "c", copies),
+        f"group_scales_{name}": Tensor(scale, groups, n, "scales", "r", copies, fan_in),
+    }
+    if packed.has_zeros:
+        tensors[f"zeros_{name}"] = Tensor(STORED["u8"], groups, n, "zeros", "r", copies)
+    return tensors
 
 
 def _scales(operand: OperandFormat, outer: Extent, k: Extent, copies: int) -> Tensor | None:

@@ -73,7 +73,8 @@ def layer_products(problem: Problem) -> tuple[Problem, Problem]:
     """A whole layer's two grouped products, on its routings: gate and up together, then down."""
     counts = tuple(tuple(size[0] for size in routing) for routing in routings(problem))
     rows, groups = sum(counts[0]), problem.groups or 1
-    shared = {key: getattr(problem, key) for key in ("dtype", "scales", "fast_accum", "out_dtype")}
+    formats = ("dtype", "scales", "fast_accum", "out_dtype", "weight_format")
+    shared = {key: getattr(problem, key) for key in formats}
     return (
         Problem.experts(rows, 2 * problem.n, problem.k, groups, expert_counts=counts, **shared),
         Problem.experts(rows, problem.k, problem.n, groups, expert_counts=counts, **shared),

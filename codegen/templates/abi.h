@@ -32,7 +32,7 @@ typedef struct {
   int32_t id_bytes, top_k;       // an id has 4 or 8 bytes
   const void *down, *bias_down;  // the second product's weights; the others as for b
   const float *scale_down;
-  const void *zeros_down;
+  const void *group_scales_down, *zeros_down;
   int64_t ld_down, stride_down;
   tiletune_strides scale_down_strides;
 } tiletune_layer;
@@ -53,7 +53,9 @@ typedef struct {
   // Members are only ever added at the end. A bundle reads those below only for a problem that
   // needs them, so a caller that was built with an older header stays right.
   tiletune_strides scale_a_strides, scale_b_strides;  // of block scales
-  const void *zeros_b;  // the zero points of quantized weights, or null
+  // Of 4-bit weights, or null; each is packed as [experts, k / group, n]. Then b is words of 32
+  // bits, which ldb and stride_b count.
+  const void *group_scales_b, *zeros_b;
   tiletune_layer layer;
 } tiletune_arguments;
 

@@ -5,6 +5,7 @@ from ctypes import c_char_p, c_double, c_int32, c_int64, c_uint64, c_void_p
 from enum import IntFlag
 
 from tiletune.space.problem import Problem
+from tiletune.space.weight_formats import WEIGHT_FORMATS
 
 
 class Flags(IntFlag):
@@ -33,6 +34,8 @@ class Flags(IntFlag):
 
 
 FORMAT_1_FLAGS = (1 << 9) - 1
+# Bits 17 to 20 are a number, of which a problem has one at most.
+WEIGHT_FLAGS = {f"{name}_weights": place << 17 for place, name in enumerate(WEIGHT_FORMATS, 1)}
 TOP_K_SHIFT = 24
 SCALE_STEPS = {"row": 1, "row_tensor": 2, "tensor_row": 3}  # tiletune_arguments::scale_step
 _SPELLINGS = {"beta": "source", "conj": "conjugate"}
@@ -42,7 +45,8 @@ _WITHOUT_FLAG = ("left", "lower", "nonunit")
 def flags(problem: Problem) -> int:
     """The flags of a row-major problem."""
     names = (_SPELLINGS.get(each, each) for each in problem.features if each not in _WITHOUT_FLAG)
-    return sum(Flags[name.upper()] for name in names) + ((problem.top_k or 0) << TOP_K_SHIFT)
+    bits = sum(WEIGHT_FLAGS.get(name) or int(Flags[name.upper()]) for name in names)
+    return bits + ((problem.top_k or 0) << TOP_K_SHIFT)
 
 
 class Product(ctypes.Structure):
@@ -67,7 +71,8 @@ class Layer(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("expert_ids", "routing_weights")),
         *((name, c_int32) for name in ("id_bytes", "top_k")),
-        *((name, c_void_p) for name in ("down", "bias_down", "scale_down", "zeros_down")),
+        *((name, c_void_p) for name in ("down", "bias_down", "scale_down")),
+        *((name, c_void_p) for name in ("group_scales_down", "zeros_down")),
         *((name, c_int64) for name in ("ld_down", "stride_down")),
         ("scale_down_strides", Strides),
     )
@@ -86,7 +91,7 @@ class Arguments(ctypes.Structure):
         ("workspace", c_void_p),
         ("options", c_int32 * 8),
         *((name, Strides) for name in ("scale_a_strides", "scale_b_strides")),
-        ("zeros_b", c_void_p),
+        *((name, c_void_p) for name in ("group_scales_b", "zeros_b")),
         ("layer", Layer),
     )
 

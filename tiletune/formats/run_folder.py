@@ -39,7 +39,9 @@ _WINNER_COLUMNS = {
     *("target_hash", "measured", "time_us", "device", "baseline", "baseline_faster"),
 }
 # Names that were free for a user's axes in format 1, and that tables have since taken.
-LATER_COLUMNS = frozenset({"out_dtype", "top_k", "activation", "outdated", "environment"})
+LATER_COLUMNS = frozenset(
+    {"out_dtype", "top_k", "activation", "weight_format", "outdated", "environment"}
+)
 
 
 def axis_column(axis: str) -> str:
@@ -53,7 +55,7 @@ def axis_columns(columns: Sequence[str]) -> Sequence[str]:
 
 
 def version_for(problems: Iterable[Problem], usual: int = 1, newer: int = 2) -> int:
-    """The version to write: `newer` for expert layers, block or mixed scales, or an f16 output.
+    """The version to write: `newer` if a problem has a feature that format 1 lacks.
 
     Release 0.1.0 would misread such a problem, so it must refuse the file.
     """
