@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tiletune.errors import TiletuneError
     from tiletune.export.bundle import export_bundle
+    from tiletune.serving.packed_weights import PackedWeights
     from tiletune.serving.plan import Plan
+    from tiletune.serving.pytorch.packed.pack import pack, widen
     from tiletune.space.families.custom import add_family
     from tiletune.space.problem import Problem
     from tiletune.space.rules import problem_rule, rule
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "PackedWeights",
     "Plan",
     "Problem",
     "Table",
@@ -27,12 +30,15 @@ __all__ = [
     "add_family",
     "export_bundle",
     "load",
+    "pack",
     "problem_rule",
     "rule",
     "tune",
+    "widen",
 ]
 
 _HOMES = {
+    "PackedWeights": "serving.packed_weights",
     "Plan": "serving.plan",
     "Problem": "space.problem",
     "Table": "table",
@@ -41,9 +47,11 @@ _HOMES = {
     "add_family": "space.families.custom",
     "export_bundle": "export.bundle",
     "load": "table",
+    "pack": "serving.pytorch.packed.pack",
     "problem_rule": "space.rules",
     "rule": "space.rules",
     "tune": "studies.tuning.run",
+    "widen": "serving.pytorch.packed.pack",
 }
 
 

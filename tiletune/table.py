@@ -17,6 +17,7 @@ from tiletune.formats.run_folder import find_table, read_winners
 from tiletune.serving.bundle import check_bundle, is_bundle
 from tiletune.serving.dispatcher import Dispatcher
 from tiletune.serving.local_gpu import require_same_gpu, rows_for_gpu
+from tiletune.serving.packed_weights import PackedWeights
 from tiletune.serving.plan import Plan, prepare
 from tiletune.space.problem import Problem
 from tiletune.space.workload import alignments
@@ -85,16 +86,27 @@ class Table:
 
     # PyTorch is optional, so each of these imports it; `from ... import` would take much longer.
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Computes `torch.nn.functional.linear`."""
+    def linear(
+        self, x: Tensor, weight: Tensor | PackedWeights, bias: Tensor | None = None
+    ) -> Tensor:
+        """Computes `torch.nn.functional.linear`. The weight may come from `pack`."""
         import tiletune.serving.pytorch.operators as operators
 
+        if isinstance(weight, PackedWeights):
+            tensors = (x, *weight.arrays(), bias)
+            return operators.call(self._bundle(), "packed_linear", tensors, (weight.format,))
         return operators.call(self._bundle(), "linear", (x, weight, bias))
 
-    def grouped_mm(self, x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
-        """Computes `torch._grouped_mm` of x [m,k], weights [groups,k,n] and int32 row ends."""
+    def grouped_mm(self, x: Tensor, weights: Tensor | PackedWeights, offsets: Tensor) -> Tensor:
+        """Computes `torch._grouped_mm` of x [m,k], weights [groups,k,n] and int32 row ends.
+
+        Weights from `pack` are a stack [groups,n,k].
+        """
         import tiletune.serving.pytorch.operators as operators
 
+        if isinstance(weights, PackedWeights):
+            tensors = (x, *weights.arrays(), offsets)
+            return operators.call(self._bundle(), "packed_grouped_mm", tensors, (weights.format,))
         return operators.call(self._bundle(), "grouped_mm", (x, weights, offsets))
 
     def scaled_mm(
@@ -155,8 +167,8 @@ class Table:
     def moe(
         self,
         x: Tensor,
-        w13: Tensor,
-        w2: Tensor,
+        w13: Tensor | PackedWeights,
+        w2: Tensor | PackedWeights,
         topk_ids: Tensor,
         topk_weights: Tensor,
         *,
@@ -174,7 +186,7 @@ class Table:
             x: [tokens,hidden]. With fp8 weights it is bf16 or f16, and the layer quantizes it.
             w13: [experts,2*width,hidden]: the gate's rows, then the up projection's. With
                 `swiglu_oai` they alternate.
-            w2: [experts,hidden,width].
+            w2: [experts,hidden,width]. Both may come from `pack`, in one format.
             topk_ids: [tokens,top_k], int32 or int64. An id that is no expert's adds nothing.
             topk_weights: [tokens,top_k], of any float type; f32 needs no conversion.
             w13_scale, w2_scale: For fp8 weights [experts,n,k], they are [experts], [experts,n] or
@@ -190,6 +202,8 @@ class Table:
 
         tensors = (x, w13, w2, topk_ids, topk_weights, w13_scale, w2_scale, w13_bias, w2_bias)
         layer = operators.MoeCall(*tensors, activation, use_fast_accum)
+        if isinstance(w13, PackedWeights) or isinstance(w2, PackedWeights):
+            layer = layer.with_packed(w13, w2)
         return operators.call_moe(self._bundle(), layer, out)
 
     def trmm(

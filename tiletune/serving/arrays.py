@@ -17,7 +17,7 @@ _LEGACY_STREAM = 1  # DLPack's name for stream 0
 _DTYPES = {
     **{(0, bits): f"s{bits}" for bits in (8, 32, 64)},
     **{(2, bits): f"f{bits}" for bits in (16, 32, 64)},
-    **{(1, 8): "u8", (4, 16): "bf16", (5, 64): "cf32", (5, 128): "cf64"},
+    **{(1, 8): "u8", (1, 32): "u32", (4, 16): "bf16", (5, 64): "cf32", (5, 128): "cf64"},
     **{(10, 8): "e4m3", (12, 8): "e5m2"},
 }
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(

@@ -20,7 +20,12 @@ _OF_A_LAYER = {
     **{"w13_bias": "bias", "w2_bias": "bias_down"},
 }
 _IN_PRODUCT = ("a", "b", "c", "d")
-_IN_LAYER = ("down", "expert_ids", "routing_weights", "scale_down", "bias_down")
+_IN_LAYER = (
+    *("expert_ids", "routing_weights", "down", "scale_down", "bias_down"),
+    *("group_scales_down", "zeros_down"),
+)
+# The other types that an array may have, by what it holds or else by its own type.
+_ALSO = {"routing": "s64", "u32": "s32", "e8m0": "u8"}
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Operand:
         inner = inner or 1
         ld = ld or inner * width
         stack = stack or ld * count
-        if tensor.content == "scales" and tensor.is_matrix:  # block scales take any strides
+        if self.field.startswith("scale_") and tensor.is_matrix:  # block scales take any strides
             pair = (ld, inner) if by_rows else (inner, ld)
             setattr(holder, f"{self.field}_strides", Strides(*pair, stack))
         elif self.field not in (*_IN_PRODUCT, "down"):
@@ -79,7 +84,8 @@ class Operand:
         Dimensions of size 1 say nothing about memory, so the array may have more or fewer.
         """
         shape = (self.tensor.copies, *((columns, rows) if self.transposed else (rows, columns)))
-        dtypes = (self.tensor.element.name, *["s64"] * (self.field == "expert_ids"))
+        own = self.tensor.element.name
+        dtypes = (own, *filter(None, map(_ALSO.get, (self.tensor.content, own))))
         sides = [side for side in zip(form.strides, form.shape, strict=True) if side[1] != 1]
         if form.dtype not in dtypes or [n for _, n in sides] != [n for n in shape if n != 1]:
             raise TiletuneError(
@@ -99,13 +105,17 @@ class Operand:
 
 
 def operands_of(problem: Problem) -> dict[str, Operand]:
-    """The arrays of a call by name, in their order, and `out` last."""
+    """The arrays of a call by name, in their order, and `out` last.
+
+    Packed weights count as their words here; `packed_operands_of` has the rest of them.
+    """
     one, tensors = problem.row_major, dict(problem.tensors)
     if problem.has_experts:
         tensors["offsets"] = Tensor(STORED["s32"], ONE, Extent(times=problem.groups or 1))
     by_columns = len(problem.layout) == 3  # then the kernel computes the transposed product
     transposed = {"a": by_columns != problem.trans, "scale_b": True, "w13": True, "w2": True}
     transposed |= dict.fromkeys(("b", "c", "out"), by_columns)
+    transposed["b"] |= bool(problem.weight_format)  # their words are [n,k/8]
     fields = _OF_A_LAYER if problem.kind == "moe" else _OF_A_PRODUCT
     if one.side == "right" if one.side else by_columns:
         fields = fields | _EXCHANGED
@@ -115,4 +125,19 @@ def operands_of(problem: Problem) -> dict[str, Operand]:
         )
         for name, field in (fields | {"out": "d"}).items()
         if field in tensors
+    }
+
+
+def packed_operands_of(problem: Problem) -> dict[str, Operand]:
+    """The scales and zero points of packed weights, by such names as `b.scales`."""
+    weights = {"w13": "b", "w2": "down"} if problem.kind == "moe" else {"b": "b"}
+    fields = {
+        f"{name}.{part}": f"{prefix}_{field}"
+        for name, field in weights.items()
+        for part, prefix in (("scales", "group_scales"), ("zeros", "zeros"))
+    }
+    return {
+        name: Operand(name, field, problem.tensors[field], (problem.m, problem.n, problem.k), False)
+        for name, field in fields.items()
+        if field in problem.tensors
     }

@@ -11,7 +11,8 @@ from tiletune.formats.abi import Arguments, Product
 from tiletune.serving import library
 from tiletune.serving.arrays import Form, current_stream, describe, is_torch_tensor, packed_strides
 from tiletune.serving.dispatcher import Dispatcher
-from tiletune.serving.operands import Operand, operands_of
+from tiletune.serving.operands import Operand, operands_of, packed_operands_of
+from tiletune.serving.packed_weights import PackedWeights
 from tiletune.space.problem import Problem
 
 Out = TypeVar("Out")
@@ -40,6 +41,7 @@ class Plan:
         self._dispatcher, self._address, self._place = dispatcher, found.address, f"cuda:{device}"
         self._checked: dict[Hashable, bytes] = {}
         self._operands = self._unquantized = operands_of(problem)
+        self._with_packed = packed_operands_of(problem) | self._operands
         if problem.scales == "block" and problem.kind != "moe":
             a = self._operands["a"]
             wide = replace(a, tensor=replace(a.tensor, element=problem.numerics.output))
@@ -47,7 +49,7 @@ class Plan:
             del self._unquantized["scale_a"]
         self.workspace_bytes = max(
             dispatcher.library.workspace_bytes(found, self._packed_arguments(operands))
-            for operands in (self._operands, self._unquantized)
+            for operands in (self._with_packed, self._unquantized)
         )
 
     def __call__(
@@ -63,6 +65,7 @@ class Plan:
         Args:
             arrays, named: Those that the problem has of `a`, `b`, `scale_a`, `scale_b`, `offsets`,
                 `bias` and `c`, in this order or by name. An expert layer's are as in `Table.moe`.
+                4-bit weights are `PackedWeights`.
             workspace: A contiguous array of `workspace_bytes` or more, which no other stream uses.
             stream: The handle of a CUDA stream; by default the current one of `out`'s library.
 
@@ -70,6 +73,8 @@ class Plan:
             TiletuneError: The arrays are not those of the problem. Nothing was launched.
         """
         operands, given = self._bind(arrays, named, out)
+        if self.problem.weight_format:
+            operands, given = self._with_packed, self._with_packed_arrays(given)
         if stream is None:
             stream = current_stream(out, self.device)
         elif not isinstance(stream, int) or stream < 0:
@@ -112,6 +117,19 @@ class Plan:
         raise TiletuneError(
             f"{self.problem} takes {', '.join(self._operands)}; this call has {', '.join(got)}"
         )
+
+    def _with_packed_arrays(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Replaces packed weights by their words, scales and zero points."""
+        arrays = dict(given)
+        for name in ("w13", "w2") if self.problem.kind == "moe" else ("b",):
+            weights, needed = given[name], self.problem.weight_format
+            if not isinstance(weights, PackedWeights) or weights.format != needed:
+                found = weights.format if isinstance(weights, PackedWeights) else "not packed"
+                raise TiletuneError(
+                    f"{name} is {found}; the plan's problem needs tiletune.pack's {needed} weights"
+                )
+            arrays[name], arrays[f"{name}.scales"], arrays[f"{name}.zeros"] = weights.arrays()
+        return arrays
 
     def _check(self, operands: Mapping[str, Operand], forms: tuple[Form, ...]) -> bytes:
         """Checks a new combination of forms, and keeps its arguments for the next such call."""
@@ -163,6 +181,11 @@ class Plan:
 
 def _describe(name: str, array: Any, stream: int) -> tuple[int, Form]:
     if not is_torch_tensor(array):
+        if isinstance(array, PackedWeights):
+            raise TiletuneError(
+                f"{name} is packed; prepare a problem with weight_format={array.format!r}, and "
+                f"give the packed weights as its weights"
+            )
         return describe(name, array, stream)
     import tiletune.serving.pytorch.plan_tensors as plan_tensors
 

@@ -51,7 +51,7 @@ def allows_tf32() -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[InferredProblem]:
-    if x.dim() < 1 or weight.dim() != 2 or not _is_vector(bias, weight.shape[:1], x.dtype):
+    if x.dim() < 1 or weight.dim() != 2 or not is_vector(bias, weight.shape[:1], x.dtype):
         return
     try:
         rows = x.view(math.prod(x.shape[:-1]), x.shape[-1])
@@ -79,7 +79,7 @@ def scaled_mm(
     out_dtype: torch.dtype | None = None,
 ) -> Iterator[InferredProblem]:
     output = fallback.scaled_output(a, out_dtype)
-    if a.dim() != 2 or b.dim() != 2 or not _is_vector(bias, b.shape[1:], output):
+    if a.dim() != 2 or b.dim() != 2 or not is_vector(bias, b.shape[1:], output):
         return
     stored = _quantized_like(a) if scale_a is None else a
     for options, strides in _scalings(a, b, scale_a, scale_b, fast, output):
@@ -121,8 +121,8 @@ def trmm(
         "conj": conj,
     }
     for dtype in _dtypes(a, b, DTYPES):
-        for first, lda in _layouts(a):
-            for second, ldb in _layouts(b):
+        for first, lda in layouts(a):
+            for second, ldb in layouts(b):
                 for output in (second, "c" if second == "r" else "r"):
                     layout = first + second + output
                     problem = Problem.trmm(
@@ -136,7 +136,7 @@ def _experts(
 ) -> Iterator[InferredProblem]:
     if x.dim() != 2 or weights.dim() != 3 or not (len(weights) and weights.stride(0)):
         return
-    if _is_vector(offsets, weights.shape[:1], torch.int32):
+    if is_vector(offsets, weights.shape[:1], torch.int32):
         stride = weights.stride(0) if len(weights) > 1 else weights.numel()
         for inferred in _products("grouped", x, weights[0], dtypes, groups=len(weights), **options):
             yield inferred._replace(expert_stride=stride)
@@ -149,8 +149,8 @@ def _products(
     if b.shape[0] != k or not all(0 < extent <= MAX_EXTENT for extent in (m, n, k)):
         return
     for dtype in _dtypes(a, b, dtypes):
-        for first, lda in _layouts(a):
-            for second, ldb in _layouts(b):
+        for first, lda in layouts(a):
+            for second, ldb in layouts(b):
                 problem = Problem(kind, m, n, k, dtype=dtype, layout=first + second, **options)
                 yield InferredProblem(problem, (lda, ldb), (m, n))
 
@@ -161,7 +161,7 @@ def _dtypes(a: Tensor, b: Tensor, known: dict[torch.dtype, str]) -> list[str]:
     return ["tf32", "f32"] if a.dtype == torch.float32 and allows_tf32() else [known[a.dtype]]
 
 
-def _layouts(matrix: Tensor) -> Iterator[tuple[str, int]]:
+def layouts(matrix: Tensor) -> Iterator[tuple[str, int]]:
     """Yields each layout letter that fits, with its leading dimension.
 
     The stride of a dimension of size 1 is ignored.
@@ -173,7 +173,8 @@ def _layouts(matrix: Tensor) -> Iterator[tuple[str, int]]:
             yield letter, ld
 
 
-def _is_vector(vector: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+def is_vector(vector: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    """Whether a kernel can take it as it is. An absent one suits."""
     if vector is None:
         return True
     return bool(vector.shape == shape and vector.dtype == dtype and vector.is_contiguous())

@@ -11,7 +11,7 @@ from tiletune.serving.library import MISALIGNED
 from tiletune.serving.missed import Miss
 from tiletune.serving.pytorch import eager, moe_fallback
 from tiletune.serving.pytorch.infer_problem import has_own_elements
-from tiletune.serving.pytorch.moe_call import MoeCall, has_rows
+from tiletune.serving.pytorch.moe_call import TENSOR_NAMES, MoeCall, has_rows
 
 _ALIGNMENT_BYTES = 16
 
@@ -21,6 +21,7 @@ class _Launch(NamedTuple):
 
     Attributes:
         copies: The place of each tensor that the kernel needs as a packed copy, with its type.
+        has_group_scales: Whether the scales are those of 4-bit weights.
     """
 
     plan: int
@@ -28,6 +29,7 @@ class _Launch(NamedTuple):
     arguments: bytes
     copies: tuple[tuple[int, torch.dtype], ...]
     workspace_bytes: int
+    has_group_scales: bool
 
 
 def run(
@@ -36,7 +38,7 @@ def run(
     """Computes a layer with a kernel of the bundle, or with PyTorch if the bundle has none."""
     tensors = list(call.tensors)
     forms = [t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
-    key = (call.activation, call.use_fast_accum, *forms)
+    key = (call.activation, call.use_fast_accum, call.weight_format, *forms)
     launch: _Launch | Miss | str | None = dispatcher.calls.get(key)
     if launch is None:
         if len(dispatcher.calls) >= eager.MOST_CALLS:
@@ -60,7 +62,7 @@ def run(
         if may_repack:  # all but the weights are cheap to copy
             packed = {
                 name: _packed(tensor, tensor.dtype)
-                for name, tensor in zip(call._fields, tensors, strict=False)
+                for name, tensor in zip(TENSOR_NAMES, tensors, strict=True)
                 if tensor is not None and name not in ("w13", "w2")
             }
             return run(dispatcher, MoeCall._make((call._asdict() | packed).values()), out, False)
@@ -83,11 +85,18 @@ def _launch(dispatcher: Dispatcher, launch: _Launch, tensors: list[Any], output:
         layer.down,
         layer.expert_ids,
         layer.routing_weights,
-        arguments.scale_b,
-        layer.scale_down,
+        scale_b,
+        scale_down,
         arguments.bias,
         layer.bias_down,
+        zeros_b,
+        zeros_down,
     ) = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+    if launch.has_group_scales:
+        arguments.group_scales_b, layer.group_scales_down = scale_b, scale_down
+        arguments.zeros_b, layer.zeros_down = zeros_b, zeros_down
+    else:
+        arguments.scale_b, layer.scale_down = scale_b, scale_down
     workspace = output.new_empty(launch.workspace_bytes, dtype=torch.uint8)
     product.d, arguments.workspace = output.data_ptr(), workspace.data_ptr()
     stream = torch._C._cuda_getCurrentRawStream(launch.device)
@@ -111,11 +120,12 @@ def _decide(dispatcher: Dispatcher, call: MoeCall) -> _Launch | Miss | str:
         return dispatcher.misses.counter(problems[0])
 
     by_block = problem.scales == "block"
+    in_f32 = ("_weights", "_scale") if problem.scales else ("_weights",)
     copies, strides = [], {}
-    for place, (name, tensor) in enumerate(zip(call._fields, call.tensors, strict=False)):
+    for place, (name, tensor) in enumerate(zip(TENSOR_NAMES, call.tensors, strict=True)):
         if tensor is None:
             continue
-        dtype = torch.float32 if name.endswith(("_weights", "_scale")) else tensor.dtype
+        dtype = torch.float32 if name.endswith(in_f32) else tensor.dtype
         dtype = call.x.dtype if name.endswith("_bias") else dtype
         if name in ("x", "w13", "w2"):
             usable = has_rows(tensor)
@@ -138,4 +148,11 @@ def _decide(dispatcher: Dispatcher, call: MoeCall) -> _Launch | Miss | str:
             for expert, outer, k in (strides["w13_scale"], strides["w2_scale"])
         )
     workspace_bytes = dispatcher.library.workspace_bytes(plan, arguments)
-    return _Launch(plan.address, device.index, bytes(arguments), tuple(copies), workspace_bytes)
+    return _Launch(
+        plan.address,
+        device.index,
+        bytes(arguments),
+        tuple(copies),
+        workspace_bytes,
+        problem.weight_format is not None,
+    )

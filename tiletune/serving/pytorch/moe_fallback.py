@@ -5,12 +5,14 @@ from torch import Tensor
 
 from tiletune.serving.pytorch import fallback, scales
 from tiletune.serving.pytorch.moe_call import MoeCall
+from tiletune.serving.pytorch.packed.products import each_expert
+from tiletune.serving.pytorch.packed.tensors import PackedTensors
 
 _OAI_LIMIT, _OAI_SLOPE = 7, 1.702
 
 
 def moe(call: MoeCall) -> Tensor:
-    """A CUDA graph can capture it. fp8 weights are dequantized; activations stay as they are."""
+    """A CUDA graph can capture it. Quantized weights are widened; activations stay as they are."""
     x, (tokens, top_k), experts = call.x, call.topk_ids.shape, call.w2.shape[0]
     if not tokens or not top_k:
         return torch.zeros_like(x)
@@ -19,12 +21,15 @@ def moe(call: MoeCall) -> Tensor:
         call.topk_ids.masked_fill(foreign, experts), experts
     )
 
-    def project(rows: Tensor, weights: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    def project(
+        rows: Tensor, weights: Tensor | PackedTensors, scale: Tensor | None, bias: Tensor | None
+    ) -> Tensor:
         rows = _multiply(rows, weights, scale, offsets)
         return rows if bias is None else rows + bias[chosen.clamp(max=experts - 1)].to(rows.dtype)
 
-    rows = project(x[order // top_k], call.w13, call.w13_scale, call.w13_bias)
-    rows = project(activate(rows, call.activation), call.w2, call.w2_scale, call.w2_bias)
+    w13, w2 = call.packed or (call.w13, call.w2)
+    rows = project(x[order // top_k], w13, call.w13_scale, call.w13_bias)
+    rows = project(activate(rows, call.activation), w2, call.w2_scale, call.w2_bias)
     wide = torch.promote_types(x.dtype, torch.float32)
     weighted = rows[places].unflatten(0, (tokens, top_k)) * call.topk_weights.to(wide)[..., None]
     return weighted.masked_fill(foreign[..., None], 0).sum(1).to(x.dtype)
@@ -54,7 +59,11 @@ def sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, T
     return chosen, order, offsets, places
 
 
-def _multiply(rows: Tensor, weights: Tensor, scale: Tensor | None, offsets: Tensor) -> Tensor:
+def _multiply(
+    rows: Tensor, weights: Tensor | PackedTensors, scale: Tensor | None, offsets: Tensor
+) -> Tensor:
+    if isinstance(weights, PackedTensors):
+        return each_expert(rows, weights, offsets)
     if _has_grouped_kernel(rows, weights):
         return fallback.grouped_mm(rows.contiguous(), weights.transpose(1, 2), offsets)
 

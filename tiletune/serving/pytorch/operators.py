@@ -15,6 +15,7 @@ from tiletune.serving.dispatcher import BY_NAME, Dispatcher
 from tiletune.serving.pytorch import fallback, infer_problem, moe, moe_fallback
 from tiletune.serving.pytorch.eager import Operator, run
 from tiletune.serving.pytorch.moe_call import MoeCall as MoeCall
+from tiletune.serving.pytorch.packed import products
 from tiletune.serving.pytorch.scales import check_unquantized as check_unquantized
 from tiletune.serving.pytorch.suitability import is_traced, require_tensors, suits_kernels
 from tiletune.space.problem import TRIANGLE_CHOICES
@@ -99,10 +100,13 @@ def define(
 
 
 def _add(name: str, schema: str, fake: Callable[..., Tensor], *vectors: str) -> None:
-    operator = OPERATORS[name] = Operator(
-        getattr(infer_problem, name), getattr(fallback, name), vectors
-    )
-    count = 2 + len(vectors)
+    operator = Operator(getattr(infer_problem, name), getattr(fallback, name), vectors)
+    _register(name, schema, fake, operator)
+
+
+def _register(name: str, schema: str, fake: Callable[..., Tensor], operator: Operator) -> None:
+    OPERATORS[name] = operator
+    count = 2 + len(operator.vectors)
 
     def body(dispatcher: Dispatcher, *arguments: Any) -> Tensor:
         return run(dispatcher, operator, arguments[:count], arguments[count:])
@@ -119,6 +123,11 @@ def _scaled_like(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[-1]), dtype=fallback.scaled_output(a, out_dtype))
 
 
+def _packed_like(x: Tensor, words: Tensor, *rest: object) -> Tensor:
+    return x.new_empty((*x.shape[:-1], words.shape[-2]))
+
+
+_PACKED = "Tensor x, Tensor words, Tensor scales, Tensor? zeros"
 _SCALED = "Tensor a, Tensor b, Tensor? scale_a, Tensor scale_b"
 _SCALED_OPTIONS = "bool use_fast_accum, ScalarType? out_dtype=None"
 
@@ -146,10 +155,25 @@ _add(
     "Tensor a, Tensor b, str side, str fill, str diag, bool trans, bool conj, float alpha",
     lambda a, b, *options: b.new_empty(b.shape),
 )
+_register(
+    "packed_linear",
+    f"{_PACKED}, Tensor? bias, str weight_format",
+    _packed_like,
+    Operator(products.infer_linear, products.linear, ("group_scales_b", "zeros_b", "bias")),
+)
+_register(
+    "packed_grouped_mm",
+    f"{_PACKED}, Tensor offsets, str weight_format",
+    _packed_like,
+    Operator(
+        products.infer_grouped_mm, products.grouped_mm, ("group_scales_b", "zeros_b", "offsets")
+    ),
+)
 define(
     "moe",
     "Tensor x, Tensor w13, Tensor w2, Tensor topk_ids, Tensor topk_weights, Tensor? w13_scale, "
-    "Tensor? w2_scale, Tensor? w13_bias, Tensor? w2_bias, str activation, bool use_fast_accum",
+    "Tensor? w2_scale, Tensor? w13_bias, Tensor? w2_bias, str activation, bool use_fast_accum, "
+    "Tensor? w13_zeros=None, Tensor? w2_zeros=None, str? weight_format=None",
     lambda dispatcher, *arguments: moe.run(dispatcher, MoeCall(*arguments)),
     lambda x, *rest: x.new_empty(x.shape),
 )

@@ -9,6 +9,7 @@ from tiletune.serving.pytorch.infer_problem import DTYPES, FP8
 from tiletune.serving.pytorch.suitability import is_plain_type, is_transformed
 
 _NAMES = DTYPES | FP8 | {torch.int8: "s8", torch.int32: "s32", torch.int64: "s64"}
+_NAMES |= {torch.uint8: "u8", torch.uint32: "u32"}
 
 
 def describe(name: str, tensor: Tensor) -> tuple[int, Form]:
