@@ -9,7 +9,8 @@ import jinja2
 
 from tiletune.codegen.cache import content_hash
 from tiletune.errors import TiletuneError
-from tiletune.formats.abi import FORMAT_1_FLAGS, TOP_K_SHIFT, Flags
+from tiletune.formats.abi import FORMAT_1_FLAGS, TOP_K_SHIFT, WEIGHT_FLAGS, Flags
+from tiletune.space import weight_formats
 from tiletune.space.config import Config
 from tiletune.space.family import Family
 
@@ -50,6 +51,7 @@ def _template(name: str) -> jinja2.Template:
         auto_reload=False,
     )
     environment.globals.update(Flags=Flags, FORMAT_1_FLAGS=FORMAT_1_FLAGS, TOP_K_SHIFT=TOP_K_SHIFT)
+    environment.globals.update(WEIGHT_FLAGS=WEIGHT_FLAGS, weight_formats=weight_formats)
     return environment.get_template(path.name if Path(name).is_absolute() else name)
 
 

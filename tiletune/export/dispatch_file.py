@@ -11,6 +11,7 @@ from tiletune.formats.run_folder import version_for
 from tiletune.space.config import MOST_LAUNCH_AXES
 from tiletune.space.problem import MAX_EXTENT
 from tiletune.space.tensors import Tensor
+from tiletune.space.weight_formats import PACKED_LAYOUT
 
 Builds = Mapping[str, Mapping[int, tuple[str, str | None]]]  # kernel, capability: library, image
 
@@ -19,6 +20,8 @@ def dispatch_text(
     device: str, files: Mapping[str, bytes], builds: Builds, products: Sequence[RoutedProblem]
 ) -> bytes:
     records: list[Sequence[object]] = [("device", *device.split())]
+    if any(product.problem.weight_format for product in products):
+        records.append(("packed", PACKED_LAYOUT))
     records += [("file", name, zlib.adler32(content)) for name, content in files.items()]
     for kernel, by_capability in builds.items():
         records.append(("kernel", kernel))
@@ -59,15 +62,20 @@ def _product_records(
 
 
 def _tensor_words(name: str, tensor: Tensor) -> Sequence[object]:
-    """Scales that vary along k have strides of the caller's choice, so no side is contiguous."""
-    strided = tensor.content == "scales" and tensor.is_matrix
+    """Block scales have strides of the caller's choice, so no side is contiguous."""
+    strided = name.startswith("scale_") and tensor.is_matrix
     side = None if strided else tensor.contiguous.side
     return name, tensor.element.size, side or 1, int(tensor.copies > 1)
 
 
 def _faster_vendor(route: Route) -> str:
-    """Every baseline was timed from a graph; but those of groups were told sizes on the host."""
+    """Every baseline was timed from a graph; but those of groups were told sizes on the host.
+
+    That of 4-bit weights multiplied widened ones, which a caller does not have.
+    """
     if route.timing is None or route.timing.problem.kind in ("grouped", "moe"):
+        return "-"
+    if route.timing.problem.weight_format:
         return "-"
     row = route.timing.row
     named = re.fullmatch(r"[A-Za-z0-9_]+", str(row["baseline"]))

@@ -14,6 +14,7 @@ from tiletune.errors import TiletuneError
 from tiletune.formats.abi import Arguments, flags
 from tiletune.serving.bundle import LIBRARY_FILE, withdrawn_kernels
 from tiletune.space.problem import Problem
+from tiletune.space.weight_formats import PACKED_LAYOUT
 
 NO_DEVICE, WRONG_ARCHITECTURE, MISALIGNED = 2, 3, 5
 LOOKUPS_ALONE = -1  # in place of a device
@@ -107,6 +108,11 @@ class Library:
         found = _Plan.from_address(address)
         if found.kernel.decode() in self._withdrawn:
             return None
+        if p.weight_format and (layout := self._c.tiletune_packed_layout()) != PACKED_LAYOUT:
+            raise TiletuneError(
+                f"the kernels of {self._folder} read packed layout {layout}, and this release "
+                f"packs layout {PACKED_LAYOUT}; tune and export the bundle with this release"
+            )
         if device != LOOKUPS_ALONE:
             self.check(self._c.tiletune_prepare(self._opened[device]))
         vendor = found.faster_vendor.decode() if found.faster_vendor else None

@@ -77,13 +77,18 @@ int check_operands(const Product &product, const tiletune_arguments &call) {
       {"bias", call.bias},
       {"scale_a", call.scale_a},
       {"scale_b", call.scale_b},
+      {"group_scales_b", call.group_scales_b},
+      {"zeros_b", call.zeros_b},
       {"down", call.layer.down, &call.layer.ld_down, call.layer.stride_down},
       {"bias_down", call.layer.bias_down},
       {"scale_down", call.layer.scale_down},
+      {"group_scales_down", call.layer.group_scales_down},
+      {"zeros_down", call.layer.zeros_down},
       {"expert_ids", call.layer.expert_ids},
       {"routing_weights", call.layer.routing_weights},
   };
   bool quantizes = product.flags & TILETUNE_BLOCK_SCALES && !call.scale_a;
+  bool has_words = product.tensors.count("group_scales_b");
   for (const auto &[name, data, ld, stride] : arguments) {
     if (listed && ld) continue;  // those matrices are described on the device
     if (quantizes && !strcmp(name, "scale_a")) continue;
@@ -93,6 +98,7 @@ int check_operands(const Product &product, const tiletune_arguments &call) {
     auto [bytes, side, stacked] = found->second;
     if (quantizes && !strcmp(name, "a")) bytes = product.output_size;
     int64_t width = side == 'm' ? p.m : side == 'n' ? p.n : side == 'k' ? p.k : 1;
+    if (has_words && (!strcmp(name, "b") || !strcmp(name, "down"))) width /= kWordCodes;
     CHECK(check_matrix(name, data, bytes, width, ld ? *ld : width, stacked * stride));
   }
   if (product.kind == "moe" && call.layer.id_bytes != 4 && call.layer.id_bytes != 8) {

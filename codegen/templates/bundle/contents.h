@@ -82,6 +82,7 @@ struct tiletune_bundle {
   std::map<string, uint32_t> checksums;
   std::vector<Kernel> kernels;
   std::vector<Product> products;
+  int packed_layout = TILETUNE_PACKED_LAYOUT;  // that its kernels read
   int device = -1, capability = 0;
   void *context = nullptr;
   std::mutex preparing;
@@ -131,6 +132,7 @@ void list_format_1_tensors(Product &p) {
 // A build belongs to the last kernel before it, and a plan to the last product.
 bool read_record(tiletune_bundle &bundle, const string &word, std::istream &in) {
   if (word == "device") return bool(std::getline(in >> std::ws, bundle.timed_on));
+  if (word == "packed") return bool(in >> bundle.packed_layout);
   if (word == "kernel") return bool(in >> bundle.kernels.emplace_back().name);
   if (string path; word == "file") return in >> path && in >> bundle.checksums[path];
   if (int capability; word == "build" && !bundle.kernels.empty() && in >> capability) {
@@ -187,6 +189,12 @@ int read_dispatch(tiletune_bundle &bundle, int section, int &sections) {
     if (intact && sections == section + 1) intact = read_record(bundle, word, fields);
   }
   if (!intact || bundle.kernels.empty()) return bad_file(bundle, name, "is damaged");
+  if (bundle.packed_layout != TILETUNE_PACKED_LAYOUT) {
+    return fail(TILETUNE_BAD_BUNDLE, bundle.folder + " has kernels for packed layout " +
+                                         to_string(bundle.packed_layout) + ", and this library packs " +
+                                         to_string(TILETUNE_PACKED_LAYOUT) +
+                                         "; link with the bundle's own library");
+  }
 
   for (Product &product : bundle.products) {
     for (Plan &plan : product.plans) {
