@@ -154,8 +154,8 @@ def test_fp8_replaces_the_dtype_of_all_but_the_head(scheme, scales):
     ("scheme", "reason"),
     [
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "block scales"),
-        ({"quant_method": "awq", "bits": 4, "group_size": 128}, "(uint4g128)"),
-        ({"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}, "(int4g32)"),
+        ({"quant_method": "awq", "bits": 3, "group_size": 128}, "(uint3g128)"),
+        ({"quant_method": "gptq", "bits": 8, "group_size": 32, "sym": True}, "(int8g32)"),
         ({"load_in_4bit": True}, "unnamed quantization"),
         (tensors("block", "group"), "block scales"),
         (tensors("channel", None), "weight-only"),
@@ -186,7 +186,7 @@ def test_modules_that_were_left_unquantized_keep_the_dtype(exceptions, unquantiz
 
 
 FP8 = tensors("channel", "token")["config_groups"]["group_0"]
-INT4 = {"weights": {"type": "int", "num_bits": 4, "group_size": 128}}
+INT3 = {"weights": {"type": "int", "num_bits": 3, "group_size": 128}}
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ INT4 = {"weights": {"type": "int", "num_bits": 4, "group_size": 128}}
             {
                 "config_groups": {
                     "a": FP8 | {"targets": ["re:.*self_attn.*"]},
-                    "b": INT4 | {"targets": ["Linear"]},
+                    "b": INT3 | {"targets": ["Linear"]},
                 }
             },
             {"qkv": "e4m3", "o": "e4m3"},
@@ -204,12 +204,12 @@ INT4 = {"weights": {"type": "int", "num_bits": 4, "group_size": 128}}
         (
             {
                 "config_groups": {
-                    "a": INT4 | {"targets": [r"re:.*block_sparse_moe\.experts\.\d+\."]}
+                    "a": INT3 | {"targets": [r"re:.*block_sparse_moe\.experts\.\d+\."]}
                 }
             },
             {"qkv": "f16", "o": "f16"},
         ),
-        ({"quant_method": "mxfp4"}, {"qkv": "f16", "o": "f16"}),
+        ({"store_dtype": "nvfp4", "quant_method": "fp8"}, {"qkv": "e4m3", "o": "e4m3"}),
         (
             {"quant_algo": "NVFP4", "ignore": ["re:.*(vision_tower|o_proj)", "mtp.layers.*"]},
             {"o": "f16"},

@@ -97,6 +97,15 @@ Scales = Annotated[
     ),
 ]
 OutDtype = Annotated[str | None, _option("--out-dtype", "TYPE", "bf16 (default) or f16 (fp8).")]
+WeightFormat = Annotated[
+    str | None,
+    _option(
+        "--weight-format",
+        "FORMAT",
+        "4-bit weights: int4g32, int4g64, int4g128, the same with zero points as uint4g32 and so "
+        "on, or mxfp4. With a file, none means unquantized weights.",
+    ),
+]
 FastAccum = Annotated[bool, _option("--fast-accum", None, "Allow sums of about 14 bits (fp8).")]
 OpClass = Annotated[str | None, _option("--op-class", "CLASS", "CUTLASS's operator class.")]
 Families = Annotated[

@@ -61,6 +61,8 @@ def print_table(table: "pa.Table", as_json: bool) -> None:
         headings = ("problem", "kernel", ">us", ">TFLOP/s", ">cuBLAS us", ">speed-up", "")
         print_grid(headings, map(_winner, rows))
         print(f"{rows[0]['arch']} kernels, verified and timed on {rows[0]['device']}.")
+        if any(row.get("weight_format") and row["baseline_us"] for row in rows):
+            print("For 4-bit weights, cuBLAS was timed on the same weights widened to 16 bits.")
         if any(row.get("outdated") for row in rows):
             print("Outdated rows are from before an upgrade; `tune run` there times them again.")
 

@@ -47,6 +47,7 @@ def run(
     conj: o.Conj = False,
     scales: o.Scales = None,
     out_dtype: o.OutDtype = None,
+    weight_format: o.WeightFormat = None,
     fast_accum: o.FastAccum = False,
     op_class: o.OpClass = None,
     family: o.Families = None,
@@ -96,6 +97,7 @@ def run(
     narrowed, time_s = o.narrowed_axes(op_class), _parse_duration(time)
     any_source = {"dtype": dtype, "layout": layout, "bias": bias, "alpha": alpha, "beta": beta}
     any_source |= {"scales": scales, "out_dtype": out_dtype, "fast_accum": fast_accum}
+    any_source |= {"weight_format": weight_format}
     shape_only = {"batch": batch, "side": side, "fill": fill, "diag": diag}
     shape_only |= {"trans": trans, "conj": conj, "top_k": top_k, "activation": activation}
     if files := [*([model] if model else []), *(shapes or ())]:

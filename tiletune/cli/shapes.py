@@ -36,12 +36,18 @@ def shapes(
     ] = None,
     scales: o.Scales = None,
     out_dtype: o.OutDtype = None,
+    weight_format: o.WeightFormat = None,
     json: o.Json = False,
 ) -> None:
     """Show how a file of shapes, or a model, is read."""
     from tiletune.cli.printing import print_grid, print_json
 
-    given = {"dtype": dtype, "scales": scales, "out_dtype": out_dtype}
+    given = {
+        "dtype": dtype,
+        "scales": scales,
+        "out_dtype": out_dtype,
+        "weight_format": weight_format,
+    }
     overrides = {name: value for name, value in given.items() if value is not None}
     reading = read_files(files, problem, tokens, tp, ep, expert_counts, overrides)
     print("\n".join(_report(reading)), file=sys.stderr)

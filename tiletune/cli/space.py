@@ -37,6 +37,7 @@ def space(
     conj: o.Conj = False,
     scales: o.Scales = None,
     out_dtype: o.OutDtype = None,
+    weight_format: o.WeightFormat = None,
     fast_accum: o.FastAccum = False,
     op_class: o.OpClass = None,
     family: o.Families = None,
@@ -63,6 +64,7 @@ def space(
         conj=conj,
         scales=scales,
         out_dtype=out_dtype,
+        weight_format=weight_format,
         fast_accum=fast_accum,
     )
     if arch == "auto":

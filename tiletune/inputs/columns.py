@@ -30,6 +30,7 @@ _NAMES = {
     "output": "dtype_d out_dtype output_dtype dtype_c c_type",
     "accumulator": "dtype_acc acc_dtype",
     "scales": "scales",
+    "weight_format": "weight_format",
     "fast_accum": "fast_accum use_fast_accum use_fast_acc",
     "layout": "layout",
     "transa": "transa",

@@ -8,6 +8,7 @@ from tiletune.inputs.source import Source
 from tiletune.inputs.values import label, plain
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.problem import SCALES
+from tiletune.space.weight_formats import WEIGHT_FORMATS
 
 _SPELLINGS = {
     "f16": "fp16 float16 half r16f f16r h",
@@ -36,9 +37,9 @@ class Precision:
     """What a file says of a problem's numbers.
 
     Attributes:
-        dtype: One of ours; None if the file names none, or there is an obstacle.
+        dtype: One of ours; None if the file names none, or an obstacle concerns the activations.
         scales, fast_accum, out_dtype: As in `Problem`. They count only if fp8 is tuned.
-        weight_format: How B is stored if it is narrower than `dtype`, such as `int4g128`.
+        weight_format: As in `Problem`.
         obstacle: Why the problem cannot be tuned in the file's own type.
     """
 
@@ -82,6 +83,15 @@ def of_operands(
     if scales not in (None, *SCALES):
         return Precision(obstacle=f"{scales} scales are unsupported")
     return Precision(first, scales, fast_accum)
+
+
+def with_weight_format(activations: Precision, name: str, obstacle: str | None = None) -> Precision:
+    """Weights that are stored narrower than the activations, if a kernel takes them so."""
+    if name not in WEIGHT_FORMATS:
+        obstacle = f"no kernel takes weight-only quantization ({label(name)})"
+    if obstacle := activations.obstacle or obstacle:
+        return replace(activations, obstacle=obstacle)
+    return replace(activations, weight_format=name)
 
 
 def with_other_types(

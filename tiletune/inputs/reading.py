@@ -18,9 +18,11 @@ from tiletune.inputs.model.linear import Sharding
 from tiletune.inputs.source import Source, located
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.problem import KINDS, LAYER_DTYPES, OUT_DTYPES, PRODUCT_KINDS, SCALES, Problem
+from tiletune.space.weight_formats import WEIGHT_FORMATS
 
 DEFAULT_TOKENS = (1, 16, 128, 1024)
 _MOST_NAMES = 4
+_UNQUANTIZED = "none"  # as a weight format
 _FP8_OPTIONS = ("scales", "fast_accum", "out_dtype")
 _KINDS_WITH: dict[str, tuple[str, ...]] = {"bias": ("gemm", "moe"), "beta": ("gemm", "grouped")}
 _KINDS_WITH |= {"alpha": PRODUCT_KINDS, "layout": PRODUCT_KINDS}
@@ -34,8 +36,9 @@ class Choices:
 
     Attributes:
         kind: The only kind of problem to keep.
-        overrides: Values of `dtype`, `scales`, `fast_accum`, `out_dtype`, `layout`, `alpha`,
-            `beta` and `bias`. Each replaces the file's, in the problems that it applies to.
+        overrides: Values of `dtype`, `scales`, `fast_accum`, `out_dtype`, `weight_format`,
+            `layout`, `alpha`, `beta` and `bias`. Each replaces the file's, in the problems that it
+            applies to.
     """
 
     tokens: tuple[int, ...] = ()
@@ -47,6 +50,7 @@ class Choices:
     def __post_init__(self) -> None:
         given = {"problem": self.kind, **self.overrides}
         allowed = {"problem": KINDS, "dtype": DTYPES, "scales": SCALES, "out_dtype": OUT_DTYPES}
+        allowed["weight_format"] = (*WEIGHT_FORMATS, _UNQUANTIZED)
         for name, values in allowed.items():
             if (value := given.get(name)) is not None:
                 require_choice(name, value, values)
@@ -116,7 +120,7 @@ def _problems(
             found = known.get(identity) or _as_chosen(entry, choices.overrides)
             if isinstance(found, Problem):
                 known[identity] = found
-            elif entry.model_share and entry.problem.kind == "moe" and not choices.kind:
+            elif _is_layer_of_other_type(entry, choices):
                 source.note(f"expert layers are tuned whole only in {', '.join(LAYER_DTYPES)}")
                 continue
             if isinstance(found, Problem) and entry.per_token:
@@ -139,24 +143,42 @@ def _problems(
         source.note("the file gives m, so --tokens changes nothing")
 
 
+def _is_layer_of_other_type(entry: Entry, choices: Choices) -> bool:
+    """Whether it is a model's whole expert layer, in a type that only its products can have."""
+    is_layer = bool(entry.model_share) and entry.problem.kind == "moe" and not choices.kind
+    return is_layer and choices.overrides.get("dtype", entry.precision.dtype) not in LAYER_DTYPES
+
+
+def _weight_format(entry: Entry, overrides: Mapping[str, Any]) -> str | None:
+    """A 16-bit `dtype` is the activations' alone. A model's head is not quantized on request."""
+    chosen: str | None = overrides.get("weight_format")
+    if chosen == _UNQUANTIZED:
+        return None
+    is_head = entry.model_share and entry.problem.name == "lm_head"
+    if chosen and not is_head and entry.problem.kind != "trmm":
+        return chosen
+    return entry.precision.weight_format if overrides.get("dtype") in (None, *OUT_DTYPES) else None
+
+
 def _as_chosen(entry: Entry, overrides: Mapping[str, Any]) -> Problem | Skip:
     problem, precision = entry.problem, entry.precision
-    obstacle = precision.obstacle
-    if precision.weight_format:
-        obstacle = f"no kernel takes weight-only quantization ({precision.weight_format})"
-    if obstacle and "dtype" not in overrides:
-        return Skip(entry.place, f"{obstacle}; --dtype tunes the shapes in another type")
+    replaced = "dtype" in overrides or (precision.dtype and "weight_format" in overrides)
+    if precision.obstacle and not replaced:
+        return Skip(entry.place, f"{precision.obstacle}; --dtype tunes the shapes in another type")
+    weight_format = _weight_format(entry, overrides)
     dtype = DTYPES[overrides.get("dtype", precision.dtype or problem.dtype)]
     changes = {
         name: value
         for name, value in overrides.items()
         if problem.kind in _KINDS_WITH.get(name, ())
     }
-    if entry.model_share and (dtype.is_fp8 or dtype.is_integer):
-        changes.setdefault("layout", "rc")  # quantizers store [n,k], as 8-bit tensor cores need
+    if entry.model_share and (dtype.is_fp8 or dtype.is_integer or weight_format):
+        changes.setdefault("layout", "rc")  # quantizers store [n,k], as their kernels need
     if changes:
         problem = replace(problem, **changes)
     typed: dict[str, Any] = {"dtype": dtype.name}
+    if weight_format:
+        typed["weight_format"] = weight_format
     if precision.scales == "block" and dtype.name != precision.dtype:
         precision = replace(precision, scales=None)
     if dtype.is_fp8:

@@ -14,12 +14,14 @@ from tiletune.inputs.precision import (
     dtype_name,
     of_operands,
     with_other_types,
+    with_weight_format,
 )
 from tiletune.inputs.routines import parse_routine
 from tiletune.inputs.source import Source, located
 from tiletune.inputs.values import flag, is_missing, key, label, plain, real, shown, whole
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.problem import KINDS, SCALES, Problem, Size
+from tiletune.space.weight_formats import WEIGHT_FORMATS
 
 Record = Mapping[str, Any]
 
@@ -166,6 +168,16 @@ def _listed(value: Any, what: str) -> list[Any]:
 
 
 def _precision(source: Source, given: Record) -> Precision:
+    """The column of B's type may name a weight format too, if that of A's type is there."""
+    given, packed = dict(given), plain(given.get("weight_format", ""))
+    of_b = plain(given.get("dtype_b", ""))
+    if of_b in WEIGHT_FORMATS and "dtype" in given and packed in ("", of_b):
+        packed = plain(given.pop("dtype_b"))
+    precision = _unpacked_precision(source, given)
+    return with_weight_format(precision, packed) if packed else precision
+
+
+def _unpacked_precision(source: Source, given: Record) -> Precision:
     scales = key(str(given.get("scales", "")))
     scales = _SCALE_WORDS.get(scales, scales)
     if scales not in SCALES and re.search(r"block|group|mx|vec|\dx\d", scales):

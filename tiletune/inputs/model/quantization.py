@@ -1,6 +1,6 @@
 """The number format of each of a model's weights, from its dtype and its `quantization_config`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +8,16 @@ from tiletune.errors import TiletuneError
 from tiletune.inputs.model.linear import Linear
 from tiletune.inputs.model.module_patterns import ModulePatterns
 from tiletune.inputs.model.settings import Settings
-from tiletune.inputs.precision import Precision, of_operands
+from tiletune.inputs.precision import Precision, of_operands, with_weight_format
 from tiletune.inputs.source import Source, located
 from tiletune.inputs.values import label, plain, shown
 
-_SIDE_FILE = "hf_quant_config.json"  # where TensorRT Model Optimizer keeps it
+# Where TensorRT Model Optimizer, AutoGPTQ and AutoAWQ keep it, and what each leaves unsaid.
+_SIDE_FILES = {
+    "hf_quant_config.json": {},
+    "quantize_config.json": {"quant_method": "gptq"},
+    "quant_config.json": {"quant_method": "awq"},
+}
 _EXEMPTIONS = (
     "ignore",
     "ignored_layers",
@@ -24,6 +29,13 @@ _EXEMPTIONS = (
 _TARGET_LISTS = ("modules_in_block_to_quantize", "modules_to_convert")
 _SCHEMES_BY_MODULE = ("quantized_layers", "layer_quant_config", "extra_config", "dynamic")
 _BLOCK = [128, 128]
+# The keys that say how 4-bit weights are stored, and the values whose tensors `pack` reads.
+_STORAGE = {
+    **dict.fromkeys(("checkpoint_format", "format"), ("gptq", "gptq_v2", "gemm")),
+    "pack_dtype": ("int32",),
+}
+_AWQ_STORAGE = {"version": ("gemm",)}
+_TENSORS_STORAGE = {"format": ("pack-quantized", "mxfp4-pack-quantized", "mixed-precision")}
 
 
 class Quantization:
@@ -52,8 +64,8 @@ class Quantization:
         self._head = self._dense if scheme.get("lm_head") is True else self._plain
         if plain(scheme.get("quant_method")) == "mxfp4":  # gpt-oss's method, for experts alone
             self._dense = self._plain
-        if "fp4" in plain(settings.get("expert_dtype") or scheme.get("store_dtype")):
-            self._experts = self._weight_only("mxfp4")
+        if "fp4" in (stored := plain(settings.get("expert_dtype") or scheme.get("store_dtype"))):
+            self._experts = self._weight_only("mxfp4" if stored == "fp4" else stored)
 
     def of(self, linear: Linear) -> Precision:
         """The output head is quantized only where the checkpoint names it."""
@@ -63,11 +75,12 @@ class Quantization:
         return replace(found, out_dtype="f16") if self._plain.dtype == "f16" else found
 
     def _targets(self, scheme: Settings) -> Iterator[tuple[Any, Precision]]:
+        of_all = _unread(scheme, _TENSORS_STORAGE)
         for group in _section(scheme.get("config_groups") or {}, "config_groups").given.values():
             if isinstance(group, list):
                 raise TiletuneError("a config group names a preset; save the checkpoint again")
             group = _section(group, "a config group")
-            precision = self._of_operands(group.get("weights"), group.get("input_activations"))
+            precision = self._of_group(group, _unread(group, _TENSORS_STORAGE) or of_all)
             yield from ((name, precision) for name in group.listed("targets") or ["Linear"])
         for name in _TARGET_LISTS:
             for entry in scheme.listed(name) or ():
@@ -94,32 +107,50 @@ class Quantization:
             static = activations in ("static", "tensor") or plain(named) == "fp8"
             dtype = scheme.get("fmt") or "e4m3"
             return of_operands(dtype, dtype, "tensor" if static else "row")
-        if method == "mxfp4":
+        if method == "mxfp4" and not named:  # a named algorithm quantizes the activations too
             return self._weight_only("mxfp4")
         if (bits := scheme.optional("bits")) and bits >= 16:
             return self._plain
         if bits and method in ("awq", "gptq", "auto-round"):
-            zeros = scheme.get("zero_point") is not False and method == "awq"
-            zeros |= scheme.get("sym") is False
-            return self._weight_only(_integers(bits, zeros, scheme.get("group_size")))
+            return self._of_integers(scheme, method, bits)
         only_cache = method in ("unnamed", "modelopt") and scheme.get("kv_cache_quant_algo")
+        if method in ("awq", "gptq", "auto-round"):
+            return Precision(obstacle=f"the {method} configuration gives no bits")
         if method == "compressed-tensors" or only_cache:
             return self._plain
         return Precision(obstacle=f"{label(method)} quantization is unsupported")
 
-    def _of_operands(self, weights: Any, activations: Any) -> Precision:
+    def _of_integers(self, scheme: Settings, method: str, bits: int) -> Precision:
+        """A scheme of AWQ, GPTQ or AutoRound."""
+        number = plain(scheme.get("data_type") or "int")
+        if not number.startswith("int") or (scheme.optional("act_bits") or 16) < 16:
+            written = f"{label(number)} weights and {scheme.optional('act_bits') or 16}-bit inputs"
+            return Precision(obstacle=f"{method} quantization with {written} is unsupported")
+        zeros = method == "awq" and _is_on(scheme, "zero_point")
+        zeros |= not _is_on(scheme, "sym")
+        obstacle = _unread(scheme, _STORAGE | (_AWQ_STORAGE if method == "awq" else {}))
+        if scheme.flag("is_marlin_format"):
+            obstacle = "weights whose format is marlin are not read"
+        if scheme.flag("desc_act") and not scheme.flag("static_groups"):
+            obstacle = "activation order (desc_act) is not served"
+        return self._weight_only(_integers(bits, zeros, scheme.get("group_size")), obstacle)
+
+    def _of_group(self, scheme: Settings, unread: str | None) -> Precision:
         """A scheme of compressed-tensors, which describes each operand."""
+        weights, activations = scheme.get("weights"), scheme.get("input_activations")
         if weights is None and activations is None:
             return self._plain
         b = _section(weights, "weights")
         if activations is None:
             group = b.get("group_size")
             if _number(b) == "float4" and group == 32:
-                return self._weight_only("mxfp4")
+                return self._weight_only("mxfp4", unread)
             if _number(b).startswith("float"):
                 return self._weight_only(_number(b))
-            zeros = b.get("symmetric") is False
-            return self._weight_only(_integers(b.size("num_bits"), zeros, group))
+            if (order := plain(b.get("actorder"))) in ("group", "dynamic", "true"):
+                unread = f"activation order (actorder {order}) is not served"
+            zeros = not _is_on(b, "symmetric")
+            return self._weight_only(_integers(b.size("num_bits"), zeros, group), unread)
         a = _section(activations, "input_activations")
         if other := next((x for x in map(_number, (b, a)) if x != "float8"), None):
             return Precision(obstacle=f"{other} quantization is unsupported")
@@ -129,8 +160,21 @@ class Quantization:
             return of_operands("e4m3", "e4m3", "_".join(dict.fromkeys(each)))
         return _block_scaled(b.get("block_structure") or f"groups of {b.get('group_size')}")
 
-    def _weight_only(self, weight_format: str) -> Precision:
-        return replace(self._plain, weight_format=weight_format)
+    def _weight_only(self, weight_format: str, obstacle: str | None = None) -> Precision:
+        return with_weight_format(self._plain, weight_format, obstacle)
+
+
+def _is_on(scheme: Settings, name: str) -> bool:
+    """A flag that is true unless it is given."""
+    return scheme.get(name) is None or scheme.flag(name)
+
+
+def _unread(scheme: Settings, known: Mapping[str, tuple[str, ...]]) -> str | None:
+    """Says so if the weights are stored in a way that `pack` does not read."""
+    for name, values in known.items():
+        if (value := scheme.get(name)) is not None and plain(value) not in values:
+            return f"weights whose {name} is {label(value)} are not read"
+    return None
 
 
 def _block_scaled(block: object) -> Precision:
@@ -141,7 +185,8 @@ def _block_scaled(block: object) -> Precision:
 
 def _integers(bits: int, zeros: bool, group: object) -> str:
     """The name of a weight format, such as `int4g128`, or `uint4g128` with zero points."""
-    return f"{'u' * zeros}int{bits}" + (f"g{group}" if isinstance(group, int) and group > 0 else "")
+    name = f"{'u' * zeros}int{bits}"
+    return f"{name}g{group}" if isinstance(group, int) and group > 0 else f"{name} without groups"
 
 
 def _number(operand: Settings) -> str:
@@ -149,12 +194,12 @@ def _number(operand: Settings) -> str:
 
 
 def _side_file(source: Source) -> Any:
-    path = source.path.with_name(_SIDE_FILE)
-    if source.path.name != "config.json" or not path.is_file():
-        return None
-    with located(_SIDE_FILE):
-        whole_file = _section(Source(path).json, "the file")
-        return whole_file.get("quantization_config") or whole_file.given
+    for name, implied in _SIDE_FILES.items():
+        if source.path.name == "config.json" and (path := source.path.with_name(name)).is_file():
+            with located(name):
+                whole_file = _section(Source(path).json, "the file")
+                return whole_file.get("quantization_config") or implied | whole_file.given
+    return None
 
 
 def _section(value: Any, what: str) -> Settings:

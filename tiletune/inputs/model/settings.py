@@ -30,6 +30,8 @@ _OTHER_NAMES = {
     "use_bias": "bias",
     "dtype": "torch_dtype",
     "quantization_config": "compression_config quantization",
+    "bits": "w_bit",
+    "group_size": "q_group_size",
 }
 _LANGUAGE_PARTS = ("textconfig", "llmconfig", "languageconfig", "thinkerconfig", "model")
 _OTHER_PARTS = re.compile("vision|visual|audio|speech|image|video|talker|encoder|projector")
