@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from tiletune.errors import TiletuneError
     from tiletune.export.bundle import export_bundle
     from tiletune.serving.packed_weights import PackedWeights
+    from tiletune.serving.packing import pack, widen
     from tiletune.serving.plan import Plan
-    from tiletune.serving.pytorch.packed.pack import pack, widen
     from tiletune.space.families.custom import add_family
     from tiletune.space.problem import Problem
     from tiletune.space.rules import problem_rule, rule
@@ -47,11 +47,11 @@ _HOMES = {
     "add_family": "space.families.custom",
     "export_bundle": "export.bundle",
     "load": "table",
-    "pack": "serving.pytorch.packed.pack",
+    "pack": "serving.packing",
     "problem_rule": "space.rules",
     "rule": "space.rules",
     "tune": "studies.tuning.run",
-    "widen": "serving.pytorch.packed.pack",
+    "widen": "serving.packing",
 }
 
 

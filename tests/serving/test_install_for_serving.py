@@ -23,7 +23,7 @@ import tiletune
 
 table = tiletune.load(sys.argv[1])
 assert table.lookup(tiletune.Problem.gemm(16, 512, 256)) and tiletune.Plan
-assert table.missed() == []
+assert table.missed() == [] and tiletune.pack and tiletune.PackedWeights
 try:
     tiletune.tune
 except tiletune.TiletuneError as error:
