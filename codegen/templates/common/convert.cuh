@@ -13,6 +13,12 @@ DEVICE float widen(F16 x) {
   return value;
 }
 
+// Eight 16-bit numbers, which one instruction can load.
+template <class T>
+struct alignas(16) Vector {
+  T parts[8];
+};
+
 // Two neighbouring outputs, rounded to nearest, which one instruction can store.
 template <class T>
 struct alignas(2 * sizeof(T)) Pair {

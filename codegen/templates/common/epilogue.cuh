@@ -35,13 +35,13 @@ class LinearEpilogue {
     for (int i = 0; i < kRows; ++i) {
       int row = min(int(tile.m + position.row(i / 2, i % 2)), params.extent_m - 1);
       row = weight_row<T>(row, params.extent_m);
-      if (T::kHasScales) scale_m_[i] = *params.scales_m.of(expert, row);
+      if constexpr (T::kHasScales) scale_m_[i] = *params.scales_m.of(expert, row);
       if (T::kHasBias && T::kExchange) bias_m_[i] = bias[row];
     }
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       int row = min(int(tile.n + 32 * i + lane()), params.extent_n - 1);
-      if (T::kHasScales) {
+      if constexpr (T::kHasScales) {
         scale_n_[i] = *params.scales_n.of(expert, T::kGathers ? params.gather.token_of(row) : row);
       }
       if (T::kHasBias && !T::kExchange) bias_n_[i] = bias[row];

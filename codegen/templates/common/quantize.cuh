@@ -2,27 +2,24 @@
 // A scale is the largest magnitude that it covers over 448, which is e4m3's largest number.
 
 template <class T>
-struct alignas(16) Vector {
-  T parts[8];
-
-  DEVICE float largest() const {
-    float found = 0;
+DEVICE float largest_of(const Vector<T> &vector) {
+  float found = 0;
 #pragma unroll
-    for (T part : parts) found = fmaxf(found, fabsf(widen(part)));
-    return found;
-  }
+  for (T part : vector.parts) found = fmaxf(found, fabsf(widen(part)));
+  return found;
+}
 
-  DEVICE uint2 quantized(float scale) const {
-    float inverse = 1 / scale;
-    u16 pairs[4];
+template <class T>
+DEVICE uint2 quantized(const Vector<T> &vector, float scale) {
+  float inverse = 1 / scale;
+  u16 pairs[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[i])
-          : "f"(widen(parts[2 * i + 1]) * inverse), "f"(widen(parts[2 * i]) * inverse));
-    }
-    return {pairs[0] | u32(pairs[1]) << 16, pairs[2] | u32(pairs[3]) << 16};
+  for (int i = 0; i < 4; ++i) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[i])
+        : "f"(widen(vector.parts[2 * i + 1]) * inverse), "f"(widen(vector.parts[2 * i]) * inverse));
   }
-};
+  return {pairs[0] | u32(pairs[1]) << 16, pairs[2] | u32(pairs[3]) << 16};
+}
 
 template <class T>
 DEVICE const Vector<T> *source_row(const QuantizeParameters &job, int row) {
@@ -55,9 +52,9 @@ DEVICE void quantize_blocks(const QuantizeParameters &job) {
   }
 #pragma unroll
   for (int i = 0; i < kQuantizeVectors; ++i) {
-    float scale = shared_scale<16>(values[i].largest());
+    float scale = shared_scale<16>(largest_of(values[i]));
     if (rows[i] >= job.rows || columns[i] >= job.width) continue;
-    *reinterpret_cast<uint2 *>(job.to + rows[i] * job.ld + columns[i]) = values[i].quantized(scale);
+    *reinterpret_cast<uint2 *>(job.to + rows[i] * job.ld + columns[i]) = quantized(values[i], scale);
     if (columns[i] % 128 == 0)
       *const_cast<float *>(job.scales.of(0, rows[i], columns[i] / 128)) = scale;
   }
@@ -72,7 +69,7 @@ DEVICE void quantize_row(const QuantizeParameters &job) {
   float largest = 0;
 #pragma unroll 4
   for (int i = threadIdx.x; i < job.width / 8; i += kQuantizeThreads) {
-    largest = fmaxf(largest, Vector<T>(row[i]).largest());
+    largest = fmaxf(largest, largest_of(Vector<T>(row[i])));
   }
   float scale = shared_scale<32>(largest);
   if (lane() == 0) of_warps[threadIdx.x / 32] = scale;
@@ -81,7 +78,7 @@ DEVICE void quantize_row(const QuantizeParameters &job) {
   if (threadIdx.x == 0) *const_cast<float *>(job.scales.of(0, blockIdx.x)) = scale;
 #pragma unroll 4
   for (int i = threadIdx.x; i < job.width / 8; i += kQuantizeThreads) {
-    reinterpret_cast<uint2 *>(job.to + blockIdx.x * job.ld)[i] = Vector<T>(row[i]).quantized(scale);
+    reinterpret_cast<uint2 *>(job.to + blockIdx.x * job.ld)[i] = quantized(Vector<T>(row[i]), scale);
   }
 }
 

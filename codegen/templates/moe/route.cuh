@@ -23,11 +23,13 @@ DEVICE int scan_warp(int value) {
   return value;
 }
 
+// Without `InCluster` the grid is one block, which any GPU can run.
+template <bool InCluster>
 DEVICE void route(const RouteParameters &job) {
   __shared__ int counts[kRouteThreads], first_rows[kRouteThreads], warp_totals[32];
   int expert = threadIdx.x, first = blockIdx.x * kRouteThreads + threadIdx.x;
   int stride = gridDim.x * kRouteThreads;
-  bool clustered = gridDim.x > 1;
+  bool clustered = InCluster && gridDim.x > 1;
   await_previous_kernel();
   counts[expert] = 0;
   __syncthreads();

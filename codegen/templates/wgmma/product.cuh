@@ -38,7 +38,7 @@ using Scheduler = TileScheduler<Traits, {{ "ExpertGroups<%s>" % config.in_layer 
 using Epilogue = LinearEpilogue<Traits, WarpPosition>;
 
 {% for part in config.parts %}
-{% include "wgmma/" ~ part %}
+{% include part %}
 
 {% endfor %}
 // ---- Kernel ------------------------------------------------------------------------------------

@@ -334,7 +334,7 @@ class WgmmaConfig(Config):
 
     @property
     def parts(self) -> list[str]:
-        """The files of templates/wgmma that follow the constants, in order."""
+        """The files that follow the constants, in order."""
         loop = {
             "f32": ["wgmma", "mainloop/tf32x3"],
             "f64": ["mainloop/f64"],
@@ -343,13 +343,14 @@ class WgmmaConfig(Config):
             "mainloop/block_scaled" if self.block_scales else "mainloop/smem",
             "mainloop/widths",
         ]
-        store = "gated" if self.activation else "staged" if self.staged_store else "direct"
+        store = "wgmma/store/staged" if self.staged_store else "common/store/direct"
         names = [
             *("barriers", "load/tma", "dynamic_scheduler", "pipeline"),
             *["load/gated"] * (self.activation is not None),
             *["load/cp_async"] * self.copies_async,
             *("producer", "consumer", "triangle", *loop),
             *["split_k"] * (self.split_k > 1),
-            f"store/{store}",
         ]
-        return [f"{name}.cuh" for name in names]
+        paths = [f"wgmma/{name}" for name in names]
+        paths.append("common/store/gated" if self.activation else store)
+        return [f"{path}.cuh" for path in paths]

@@ -8,11 +8,11 @@
 
 namespace {
 
-{% for part in ("common/arguments.h", "wgmma/parameters.h") %}
+{% for part in ("common/arguments.h", "wgmma/parameters.h", "common/driver.h") %}
 {% include part %}
 
 {% endfor %}
-{% for part in ("driver", "tensor_maps", "product") %}
+{% for part in ("tensor_maps", "product") %}
 {% include "wgmma/host/" ~ part ~ ".h" %}
 
 {% endfor %}

@@ -35,8 +35,9 @@ struct Store {
         u32 pair = OutputPair::of(activate(four[0], four[2]), activate(four[1], four[3])).whole;
         // From two tokens of one output to two outputs of one token.
         asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-        if (token + 8 * fragment < tile.n_end && first_m + 64 * block < tile.m_end) {
-          *reinterpret_cast<u32 *>(corner + 8 * fragment * params.ldd + 32 * block) = pair;
+        if (token + 8 * fragment < tile.n_end && first_m + kBlockStride * block < tile.m_end) {
+          Output *to = corner + 8 * fragment * params.ldd + kBlockStride / 2 * block;
+          *reinterpret_cast<u32 *>(to) = pair;
         }
       }
     }
