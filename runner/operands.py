@@ -12,6 +12,9 @@ from tiletune.runner.support.kernels import PART_CODES, POISON, TYPE_CODES, Fill
 from tiletune.space.problem import Problem
 from tiletune.space.workload import expert_ids
 
+# The root mean square of random 4-bit codes, by which their scales are divided.
+CODE_SIZES = {"int4": 4.6, "uint4": 6.5, "e2m1": 2.9}
+
 Launch = Callable[[int], None]
 """Enqueues one launch, on the operands of the iteration that it is given."""
 
@@ -119,6 +122,8 @@ class Operands:
             alpha=problem.alpha,
             beta=problem.beta,
             **self.vectors(whole, iteration)._asdict(),
+            group_scales_b=self.locate("group_scales_b", whole, iteration),
+            zeros_b=self.locate("zeros_b", whole, iteration),
             scale_step=SCALE_STEPS.get(str(problem.scales), 0),
             scale_a_strides=self.strides("scale_a"),
             scale_b_strides=self.strides("scale_b"),
@@ -129,7 +134,8 @@ class Operands:
 
     def _layer(self, ids: int | None, iteration: int) -> Layer:
         whole, down = self.placement.wholes[0], self.tensors["down"]
-        names = ("routing_weights", "down", "bias_down", "scale_down")
+        names = ["routing_weights", "down", "bias_down", "scale_down"]
+        names += ["group_scales_down", "zeros_down"]
         return Layer(
             **{name: self.locate(name, whole, iteration) for name in names},
             expert_ids=ids,
@@ -152,6 +158,8 @@ class Operands:
         fill.type, fill.complex = buffer.type_code, buffer.parts > 1
         fill.scales = tensor.content == "scales"
         fill.gain = tensor.fan_in.of(whole.size) ** -0.5
+        if name.startswith("group_scales") and (packed := problem.numerics.b.packed):
+            fill.gain /= CODE_SIZES[packed.codes]
         if original == self.triangle:
             lower = (problem.fill == "lower") == (problem.layout[0] == "r")
             fill.order, fill.part = problem.k, PART_CODES["lower" if lower else "upper"]

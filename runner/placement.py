@@ -57,6 +57,12 @@ class Placement:
         """The launches after which every set and every routing has had its turn."""
         return math.lcm(self.sets, len(self.routings))
 
+    @property
+    def widened_sets(self) -> int:
+        """The copies of 4-bit weights that a baseline needs in 16 bits, each 4 times the size."""
+        routings = len(self.routings)
+        return min(self.sets, -(-self.sets // (4 * routings)) * routings)
+
 
 def place(problem: Problem, l2_bytes: int) -> Placement:
     """Pack a row-major problem's matrices, with guards around them."""
@@ -76,7 +82,7 @@ def place(problem: Problem, l2_bytes: int) -> Placement:
             products, row = [], 0
             for expert, (m, n, k) in enumerate(routing):
                 a = whole.a + row * tensors["a"].strides(whole.size)[0]
-                b, d = whole.b + expert * k * n, whole.d + row * n
+                b, d = whole.b + expert * tensors["b"].elements(whole.size), whole.d + row * n
                 products.append(Placed(m, n, k, a, b, d, whole.lda, whole.ldb, row, expert))
                 row += m
             every.append(tuple(products))
@@ -111,4 +117,7 @@ def footprint_bytes(problem: Problem, l2_bytes: int) -> int:
     one_set = sum(t.element.size * placement.lengths[name] for name, t in buffers(problem).items())
     reference = 8 * DTYPES[problem.dtype].parts * placement.lengths["d"]
     stages = 8 * problem.m * (problem.top_k or 0) * (problem.k + 3 * problem.n)  # of a layer's
-    return one_set * placement.sets + reference * len(placement.routings) + stages
+    total = one_set * placement.sets + reference * len(placement.routings) + stages
+    if problem.weight_format and problem.kind != "moe":
+        total += 2 * placement.widened_sets * (problem.groups or 1) * problem.n * problem.k
+    return total

@@ -6,6 +6,7 @@ from functools import cache, partial
 
 from tiletune.formats.abi import Product
 from tiletune.runner.baselines.cublas import BLAS_LETTERS, Cublas, Matmul
+from tiletune.runner.baselines.widened import WidenedOperands
 from tiletune.runner.driver import Memory, Stream
 from tiletune.runner.operands import Launch, Operands
 from tiletune.runner.placement import Placed, needs_dense_triangle
@@ -21,6 +22,9 @@ def vendor_routines(
 
     if problem.kind == "moe" or (problem.has_experts and problem.scales == "block"):
         return routines  # cuBLAS has no such call
+    if problem.weight_format:
+        widened = vendor_routines(cublas, WidenedOperands(operands, memory), stream, memory)
+        return {f"{name}, on widened weights": launch for name, launch in widened.items()}
     if problem.kind == "trmm":
         return _triangular_routines(cublas, operands)
     # cuBLASLt reads a vector of f32 scales 16 bytes at a time, and an expert starts at any row.

@@ -97,10 +97,10 @@ def _multiply(
 ) -> None:
     """Each expert's sorted rows by its weights, plus its bias."""
     whole, weights = operands.placement.wholes[0], operands.tensors[names[0]]
-    k, n = weights.rows.of(whole.size), weights.columns.of(whole.size)
+    k, n = weights.rows._replace(block=1).of(whole.size), weights.columns.of(whole.size)
     jobs, row = [], 0
     for expert, (m, _, _) in enumerate(routings(operands.problem)[iteration]):
-        placed = replace(whole, b=whole.b + expert * k * n, expert=expert)
+        placed = replace(whole, b=whole.b + expert * weights.elements(whole.size), expert=expert)
         rows = Factor(left + 8 * row * k, k, 1, type=_F64)
         factors = rows, factor(operands, names[0], placed, iteration)
         bias, output_type = operands.locate(names[1], placed, iteration), operands.buffers["d"]

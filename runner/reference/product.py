@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tiletune.runner.operands import Operands
 from tiletune.runner.placement import Placed
 from tiletune.runner.support.kernels import (
+    CODE_KINDS,
     PART_CODES,
     REFERENCE_TILE,
     REFERENCES_AT_ONCE,
@@ -50,9 +51,17 @@ def factor(operands: Operands, name: str, placed: Placed, iteration: int) -> Fac
     found.type = operands.buffers[name].type_code
     if scales := operands.tensors.get(f"scale_{name}"):
         found.scales = operands.locate(f"scale_{name}", placed, iteration)
+        found.scale_type = operands.buffers[f"scale_{name}"].type_code
         found.scale_outer_stride, found.scale_k_stride = scales.strides(size)
         found.outer_block = scales.rows.block if scales.rows.side else MAX_EXTENT
         found.k_block = scales.columns.block if scales.columns.side else MAX_EXTENT
+    if not is_left and (packed := operands.problem.numerics.b.packed):
+        named = f"group_scales_{name}"
+        found.scales = operands.locate(named, placed, iteration)
+        found.zeros = operands.locate(f"zeros_{name}", placed, iteration)
+        found.scale_type, found.codes = operands.buffers[named].type_code, CODE_KINDS[packed.codes]
+        found.scale_k_stride, found.scale_outer_stride = operands.tensors[named].strides(size)
+        found.outer_block, found.k_block = 1, packed.group
     return found
 
 

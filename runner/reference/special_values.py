@@ -36,6 +36,8 @@ def special_values(operands: Operands, reference: int) -> Iterator[None]:
         "a": (placed.a, placed.m, (placed.lda, 1) if left == "r" else (1, placed.lda)),
         "b": (placed.b, placed.n, (1, placed.ldb) if right == "r" else (placed.ldb, 1)),
     }
+    if problem.weight_format:  # no code stands for one
+        del factors["b"]
     originals = {}
     for name, (start, extent, (stride, k_stride)) in factors.items():
         # The first row stays ordinary, or a product with one row would have no finite output.

@@ -54,6 +54,8 @@ def rounding_error(problem: Problem) -> float:
     ]
     if dtype.name != dtype.storage:  # both factors are rounded on the way in
         terms.append(TYPICAL_ROUNDING * dtype.roundoff * math.sqrt(2))
+    if numerics.b.packed and numerics.b.packed.codes != "e2m1":  # a code times its scale is rounded
+        terms.append(TYPICAL_ROUNDING * dtype.roundoff)
     if dtype.real == "f32":
         terms.append(SPLIT_F32_ERROR)
     if numerics.fast_accum:

@@ -5,7 +5,8 @@
 typedef long long i64;
 typedef unsigned long long u64;
 
-enum Type { kF16, kBF16, kF32, kF64, kS32, kS8, kE4M3, kE5M2 };
+enum Type { kF16, kBF16, kF32, kF64, kS32, kS8, kE4M3, kE5M2, kU32, kU8, kE8M0 };
+enum Codes { kNoCodes, kIntegerCodes, kE2M1Codes };  // what a factor's words hold
 
 // An fp8 number's bits, shifted into an f32, are its value over a power of two.
 __device__ int fp8_shift(int type) { return type == kE4M3 ? 20 : 21; }
@@ -14,6 +15,10 @@ __device__ float fp8_scale(int type) { return type == kE4M3 ? 0x1p120f : 0x1p112
 __device__ double load(const void *data, i64 index, int type) {
   if (type == kF64) return static_cast<const double *>(data)[index];
   if (type == kF32) return static_cast<const float *>(data)[index];
+  if (type == kE8M0) {
+    unsigned exponent = static_cast<const unsigned char *>(data)[index];
+    return __uint_as_float(exponent == 255 ? 0x7FC00000 : exponent ? exponent << 23 : 0x400000);
+  }
   if (type >= kS32) {
     if (type == kS32) return static_cast<const int *>(data)[index];
     if (type == kS8) return static_cast<const signed char *>(data)[index];
@@ -38,6 +43,8 @@ __device__ void store(void *data, i64 index, int type, double value) {
     static_cast<int *>(data)[index] = int(value);
   } else if (type == kS8) {
     static_cast<signed char *>(data)[index] = max(-128, min(int(value), 127));
+  } else if (type == kE8M0) {
+    static_cast<unsigned char *>(data)[index] = (__float_as_uint(float(value)) + 0x400000) >> 23;
   } else if (type >= kE4M3) {
     unsigned bits = __float_as_uint(float(value) / fp8_scale(type)) + (1 << (fp8_shift(type) - 1));
     static_cast<unsigned char *>(data)[index] = (bits >> 24 & 0x80) | (bits >> fp8_shift(type) & 0x7F);
@@ -85,6 +92,9 @@ extern "C" __global__ void fill(Fill f) {
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
     x = (x ^ x >> 27) * 0x94D049BB133111EBull;
     x ^= x >> 31;
+    if (f.type == kU32) static_cast<unsigned *>(f.data)[index] = x >> 32;  // eight codes
+    if (f.type == kU8) static_cast<unsigned char *>(f.data)[index] = x >> 60;  // a zero point
+    if (f.type == kU32 || f.type == kU8) continue;
     float radius = sqrtf(-2 * __logf(((x >> 41) + 0.5f) * 0x1p-23f));
     double value = radius * __cosf((x >> 17 & 0xFFFFFF) * (6.2831853f * 0x1p-24f));
     if (f.type == kF64) value *= 1 + unsigned(x) * 0x1.23456789abcdfp-50;
@@ -115,10 +125,42 @@ struct Factor {
   int part;                                  // as a matrix [outer, k]
   int unit;
   int outer_doubled, k_doubled, conjugate, type;
-  const float *scales;  // or null
+  const void *scales;  // or null
   i64 scale_outer_stride, scale_k_stride;
   int outer_block, k_block;  // the elements that share a scale
+  int scale_type, codes;
+  const unsigned char *zeros;  // of integer codes, laid out as the scales are; or null for 8
 };
+
+__device__ i64 scale_index(const Factor &f, i64 outer, i64 depth) {
+  return int(outer) / f.outer_block * f.scale_outer_stride + int(depth) / f.k_block * f.scale_k_stride;
+}
+
+// One 4-bit weight, before its scale. space/weight_formats.py has the order of a row's codes.
+__device__ double load_code(const Factor &f, i64 outer, i64 depth) {
+  i64 word = outer * f.outer_stride + depth / 32 * 4 + depth % 8 / 2;
+  int nibble = depth % 32 / 8 + depth % 2 * 4;
+  int code = static_cast<const unsigned *>(f.data)[word] >> 4 * nibble & 15;
+  if (f.codes == kIntegerCodes) return code - (f.zeros ? f.zeros[scale_index(f, outer, depth)] : 8);
+  int exponent = code >> 1 & 3, halves = exponent ? (2 + (code & 1)) << (exponent - 1) : code & 1;
+  return (code & 8 ? -0.5 : 0.5) * halves;
+}
+
+struct Widen {
+  Factor packed;
+  void *weights;  // [n, k]
+  i64 n, k;
+  int type;
+};
+
+// Writes 4-bit weights out in 16 bits, for a baseline that cannot read them.
+extern "C" __global__ void widen(Widen w) {
+  for (i64 i = first_index(); i < w.n * w.k; i += index_step()) {
+    const Factor &f = w.packed;
+    double scale = load(f.scales, scale_index(f, i / w.k, i % w.k), f.scale_type);
+    store(w.weights, i, w.type, load_code(f, i / w.k, i % w.k) * scale);
+  }
+}
 
 struct Reference {
   Factor left, right;
@@ -146,13 +188,11 @@ __device__ void stage(double (&tile)[kDepth][kTile + 1], const Factor &f, i64 ba
     if (outer0 + o < outers && k0 + d < k && !outside(f.part, outer, depth)) {
       i64 index = batch * f.batch_stride + outer * f.outer_stride + depth * f.k_stride;
       int imaginary = (o & f.outer_doubled) ^ (d & f.k_doubled);
-      value = f.unit && outer == depth ? !imaginary
-                                       : load(f.data, (index << f.k_doubled) + imaginary, f.type);
+      value = f.codes                    ? load_code(f, outer, depth)
+              : f.unit && outer == depth ? !imaginary
+                                         : load(f.data, (index << f.k_doubled) + imaginary, f.type);
       if (imaginary && f.conjugate != (~o & f.outer_doubled)) value = -value;
-      if (f.scales) {
-        value *= f.scales[int(outer) / f.outer_block * f.scale_outer_stride +
-                          int(depth) / f.k_block * f.scale_k_stride];
-      }
+      if (f.scales) value *= load(f.scales, scale_index(f, outer, depth), f.scale_type);
     }
     tile[d][o] = value;
   }

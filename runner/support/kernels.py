@@ -13,6 +13,8 @@ from tiletune.runner.driver import Stream, call
 
 POISON = 0xFF
 TYPE_CODES = {"f16": 0, "bf16": 1, "f32": 2, "f64": 3, "s32": 4, "s8": 5, "e4m3": 6, "e5m2": 7}
+TYPE_CODES |= {"u32": 8, "u8": 9, "e8m0": 10}
+CODE_KINDS = {"int4": 1, "uint4": 1, "e2m1": 2}
 PART_CODES = {None: 0, "lower": 1, "upper": 2}
 REFERENCE_TILE, REFERENCES_AT_ONCE = 64, 12  # a kernel's parameters take 4 KiB at most
 THREADS = 256
@@ -39,7 +41,17 @@ class Factor(ctypes.Structure):
         *_members(c_int32, "part unit outer_doubled k_doubled conjugate type"),
         ("scales", c_void_p),
         *_members(c_int64, "scale_outer_stride scale_k_stride"),
-        *_members(c_int32, "outer_block k_block"),
+        *_members(c_int32, "outer_block k_block scale_type codes"),
+        ("zeros", c_void_p),
+    )
+
+
+class Widen(ctypes.Structure):
+    _fields_ = (
+        ("packed", Factor),
+        ("weights", c_void_p),
+        *_members(c_int64, "n k"),
+        ("type", c_int32),
     )
 
 
