@@ -106,7 +106,13 @@ def test_a_rank_whose_k_the_groups_do_not_divide_is_skipped():
 @pytest.mark.parametrize(
     ("model", "options", "layers", "head"),
     [
-        (quantized(AWQ), {"dtype": "bf16"}, ("bf16", "uint4g128"), ("bf16", None)),
+        (quantized(AWQ), {"dtype": "bf16"}, ("bf16", None), ("bf16", None)),
+        (
+            quantized(AWQ),
+            {"dtype": "bf16", "weight_format": "uint4g128"},
+            ("bf16", "uint4g128"),
+            ("bf16", None),
+        ),
         (quantized(AWQ), {"dtype": "e4m3"}, ("e4m3", None), ("e4m3", None)),
         (quantized(AWQ), {"weight_format": "none"}, ("f16", None), ("f16", None)),
         (DENSE, {"weight_format": "mxfp4"}, ("f16", "mxfp4"), ("f16", None)),

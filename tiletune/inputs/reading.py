@@ -150,14 +150,14 @@ def _is_layer_of_other_type(entry: Entry, choices: Choices) -> bool:
 
 
 def _weight_format(entry: Entry, overrides: Mapping[str, Any]) -> str | None:
-    """A 16-bit `dtype` is the activations' alone. A model's head is not quantized on request."""
+    """A `dtype` by itself replaces the weights' too. A model's head is not quantized on request."""
     chosen: str | None = overrides.get("weight_format")
     if chosen == _UNQUANTIZED:
         return None
     is_head = entry.model_share and entry.problem.name == "lm_head"
     if chosen and not is_head and entry.problem.kind != "trmm":
         return chosen
-    return entry.precision.weight_format if overrides.get("dtype") in (None, *OUT_DTYPES) else None
+    return None if "dtype" in overrides else entry.precision.weight_format
 
 
 def _as_chosen(entry: Entry, overrides: Mapping[str, Any]) -> Problem | Skip:
