@@ -10,6 +10,7 @@ from tiletune.space.config import Config
 from tiletune.space.enumeration import Space, enumerate_space
 from tiletune.space.families.cutlass2x import Cutlass2x
 from tiletune.space.families.cutlass3x import Cutlass3x
+from tiletune.space.families.mma import Mma
 from tiletune.space.families.moe import Moe
 from tiletune.space.families.wgmma import Wgmma
 from tiletune.space.family import Axes, Family
@@ -22,7 +23,7 @@ PLAIN_WORD = re.compile(r"[A-Za-z0-9_.+-]{0,64}")
 
 # In order of preference: a problem goes to the first family that has a legal kernel for it.
 FAMILIES: dict[str, Family[Any]] = {
-    family.name: family for family in (Wgmma(), Moe(), Cutlass3x(), Cutlass2x())
+    family.name: family for family in (Wgmma(), Moe(), Cutlass3x(), Cutlass2x(), Mma())
 }
 
 

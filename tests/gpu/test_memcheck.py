@@ -12,6 +12,7 @@ from samples import (
     awkward_layers,
     awkward_problems,
     dynamic_scheduler_configs,
+    mma_problems,
     sample_configs,
 )
 
@@ -39,6 +40,10 @@ def structures():
             found.setdefault((problem, c.gather, c.sort), (problem, c))
             found.setdefault((c.block_scales, c.up_schedule, c.cluster_m), (problem, c))
             found.setdefault((c.down_schedule, c.staged_store, c.persistent), (problem, c))
+    for problem in mma_problems():
+        for c in sample_configs(FAMILIES["mma"], problem, target, 12):
+            found.setdefault((problem, c.exchange, c.scale_sums, c.sort), (problem, c))
+            found.setdefault((c.problem, c.warps_k > 1, c.split_k > 1, c.persistent), (problem, c))
     dynamic = [(SHORT_TILES, c) for c in dynamic_scheduler_configs(SHORT_TILES, target)]
     return list(dict.fromkeys([*found.values(), *dynamic]))
 

@@ -50,8 +50,8 @@ def sampled_cases(family, machine, count, dtypes=DTYPES):
 
 @pytest.mark.parametrize(
     ("family", "dtypes"),
-    [("wgmma", DTYPES), ("wgmma", ["e4m3"]), ("moe", DTYPES)],
-    ids=["wgmma", "fp8", "moe"],
+    [("wgmma", DTYPES), ("wgmma", ["e4m3"]), ("moe", DTYPES), ("mma", DTYPES)],
+    ids=["wgmma", "fp8", "moe", "mma"],
 )
 def test_sampled_configurations_pass_all_that_a_finalist_must(family, dtypes, hopper):
     cases = sampled_cases(FAMILIES[family], hopper, CONFIGURATIONS, dtypes)

@@ -5,7 +5,7 @@ import json
 import math
 
 import pytest
-from samples import awkward_layers, awkward_problems, sample_configs
+from samples import awkward_layers, awkward_problems, mma_problems, sample_configs
 
 from tiletune import Problem, TiletuneError
 from tiletune.codegen.render import render
@@ -26,7 +26,7 @@ def served_problem(family, m, n, k):
 @pytest.mark.slow
 def test_sampled_rows_are_legal_named_costed_and_rendered(family):
     sampled = 0
-    for problem in [*list(awkward_problems())[::3], *awkward_layers()]:
+    for problem in [*list(awkward_problems())[::3], *awkward_layers(), *mma_problems()]:
         for config in sample_configs(family, problem, SM90, 6 if problem.kind == "moe" else 3):
             sampled += 1
             assert not broken_rules(family.rules, config, SM90, problem.row_major)

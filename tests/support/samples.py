@@ -6,6 +6,7 @@ import random
 from tiletune import Problem
 from tiletune.space.enumeration import enumerate_space
 from tiletune.space.families import FAMILIES
+from tiletune.space.weight_formats import WEIGHT_FORMATS
 
 TYPES = ("f16", "bf16", "tf32", "f32", "f64")
 SHORT_TILES = Problem.experts(
@@ -83,6 +84,23 @@ def awkward_layers():
     yield Problem.moe(301, 272, 208, 7, 3, dtype="f16", activation="swiglu_oai", bias=True)
     yield Problem.moe(5, 400, 224, 40, 9, dtype="e4m3", scales="row", activation="gelu")
     yield Problem.moe(301, 400, 224, 7, 3, dtype="e4m3", scales="block")
+
+
+def mma_problems():
+    """Small enough for an emulator. Each has a tail along k, and partial tiles on both sides."""
+    yield Problem.gemm(75, 141, 1064, batch=2, bias=True, alpha=-0.5, beta=1.5)
+    yield Problem.gemm(1, 77, 296, dtype="f16")
+    yield Problem.experts(150, 99, 200, 35)
+    yield Problem.moe(3, 104, 72, 7, 3, activation="gelu")
+    yield Problem.moe(70, 104, 136, 5, 2, dtype="f16", activation="swiglu_oai", bias=True)
+    for index, (name, packed) in enumerate(WEIGHT_FORMATS.items()):
+        first, second = ("bf16", "f16") if index % 2 else ("f16", "bf16")
+        options = {"weight_format": name, "bias": index % 3 == 0}
+        yield Problem.gemm(19, 136, 9 * packed.group, dtype=first, **options)
+        yield Problem.experts(90, 72, 3 * packed.group, 5, dtype=second, weight_format=name)
+    yield Problem.moe(2, 160, 96, 6, 4, weight_format="mxfp4", activation="swiglu_oai", bias=True)
+    yield Problem.moe(40, 192, 64, 6, 2, weight_format="uint4g64", dtype="f16")
+    yield Problem.moe(9, 96, 160, 3, 2, weight_format="uint4g32", activation="swiglu_oai")
 
 
 def sample_configs(family, problem, target, count):

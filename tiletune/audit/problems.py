@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.problem import LAYER_DTYPES, LAYER_SCALES, SCALES, TRIANGLE_CHOICES, Problem
 from tiletune.space.tensors import ACTIVATIONS
+from tiletune.space.weight_formats import WEIGHT_FORMATS
 
 
 def plain_problem(kind: str, dtype: str) -> Problem | None:
@@ -49,6 +51,14 @@ def ragged_problem(kind: str, dtype: str, rng: random.Random) -> Problem:
         return Problem.grouped([size(), (0, step, step), size()], **options)
     m, n, k = size()
     return Problem.experts(3 * m, n, k, rng.choice([3, 40]), **options)
+
+
+def with_packed_weights(problem: Problem, weight_format: str) -> Problem:
+    """The nearest 4-bit problem to a 16-bit one. Its k is an odd number of groups."""
+    group = WEIGHT_FORMATS[weight_format].group
+    step = group if problem.kind == "moe" else 8
+    n, k = (problem.n // step | 1) * step, (problem.k // group | 1) * group
+    return replace(problem, n=n, k=k, layout="rc", batch=1, sizes=(), weight_format=weight_format)
 
 
 def _ragged_layer(dtype: str, rng: random.Random) -> Problem:

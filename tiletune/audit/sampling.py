@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tiletune.audit.problems import plain_problem, ragged_problem
+from tiletune.audit.problems import plain_problem, ragged_problem, with_packed_weights
 from tiletune.runner.reference.repeats import NEIGHBOUR_SMEM_BYTES
 from tiletune.space.config import Config, Value
 from tiletune.space.enumeration import enumerate_space
@@ -16,6 +16,7 @@ from tiletune.space.family import Axes, Family
 from tiletune.space.problem import Problem
 from tiletune.space.rules import Reason, broken_rules
 from tiletune.space.target import Target
+from tiletune.space.weight_formats import WEIGHT_FORMATS
 
 DRAWS = 30  # after which a space is taken for empty
 FEW_STAGES = (2, 3, 4)
@@ -130,8 +131,12 @@ class Sampler:
         return self._rng.choice(space.launches(self._rng.choice(space.kernels)))
 
     def _draw_case(self, stratum: _Stratum) -> Case | None:
+        formats = [name for name in WEIGHT_FORMATS if f"{name}_weights" in self._family.features]
+        weight_format = self._rng.choice(formats) if formats and self._rng.random() < 0.5 else None
         for _ in range(DRAWS):
             problem = ragged_problem(stratum.kind, stratum.dtype, self._rng)
+            if weight_format:
+                problem = with_packed_weights(problem, weight_format)
             target = self._rng.choice(stratum.targets)
             if self._family.unserved(problem.row_major):
                 continue

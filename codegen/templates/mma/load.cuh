@@ -1,0 +1,59 @@
+// ---- Loading a stage ---------------------------------------------------------------------------
+
+// An operand's part of a stage, which begins `At` bytes into it. A row's chunks of 16 bytes are
+// permuted, so that one chunk of 8 neighbouring rows covers every bank once.
+template <u32 At, int RowCount, int RowBytes>
+struct StageRows {
+  static constexpr u32 kRows = RowCount, kRowBytes = RowBytes, kChunks = RowBytes / 16;
+
+  // Of chunk `chunk + further`, where the two have no bit in common. With a constant `further`, all
+  // that lies beyond the permuted bits becomes a part of the instruction.
+  static DEVICE u32 offset(u32 row, u32 chunk, u32 further = 0) {
+    u32 swizzle = kChunks >= 8 ? row % 8 : row * kChunks / 8 % kChunks;
+    return row * RowBytes + 16 * (chunk ^ swizzle ^ further % 8) + (At + further / 8 * 128);
+  }
+};
+using MmaARows = StageRows<0, kTileM, kTileK * kMmaABits / 8>;
+using MmaBRows = StageRows<kMmaBAt, kTileN, kTileK * 2>;
+
+// A thread copies the same chunk of several rows. A row that does not exist is left as it is, since
+// it reaches only outputs that do not exist either. Beyond the end of k, a row is zeros.
+template <class Layout>
+class RowLoader {
+ public:
+  // `source(row)` is the operand's row for a row of the tile, of which `rows` exist.
+  template <class Source>
+  DEVICE RowLoader(const Rows &operand, const BlockTile &tile, int rows, Source source)
+      : next_(operand.data + tile.plane * operand.plane_bytes +
+              u64(tile.first_step) * Layout::kRowBytes + 16 * chunk()),
+        first_(pinned(Layout::offset(row(0), chunk()))) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      bool exists = row(pass) < min(rows, int(Layout::kRows));
+      starts_[pass] = pinned(exists ? source(row(pass)) * operand.row_chunks : kNone);
+    }
+  }
+
+  DEVICE void load_next(u32 stage, int k_left) {
+    bool exists = int(chunk() * (kTileK / Layout::kChunks)) < k_left;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      // The permutation repeats every 8 rows.
+      u32 to = stage + (kRowsAtOnce % 8 ? Layout::offset(row(pass), chunk())
+                                        : first_ + pass * kRowsAtOnce * Layout::kRowBytes);
+      if (starts_[pass] != kNone) copy_async<16>(to, next_ + 16 * u64(starts_[pass]), exists);
+    }
+    next_ += Layout::kRowBytes;
+  }
+
+ private:
+  static constexpr u32 kNone = ~0u, kRowsAtOnce = kThreads / Layout::kChunks;
+  static constexpr int kPasses = (Layout::kRows + kRowsAtOnce - 1) / kRowsAtOnce;
+
+  static DEVICE u32 chunk() { return threadIdx.x % Layout::kChunks; }
+  static DEVICE int row(int pass) { return threadIdx.x / Layout::kChunks + pass * kRowsAtOnce; }
+
+  const char *next_;
+  u32 first_;            // where in a stage the first row's chunk goes
+  u32 starts_[kPasses];  // of the rows in memory, in chunks
+};

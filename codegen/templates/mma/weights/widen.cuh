@@ -1,0 +1,49 @@
+{% set bf16 = config.dtype == "bf16" %}
+// ---- Widening 4-bit codes ----------------------------------------------------------------------
+// Nibbles i and i + 4 of a word are neighbours along k, and become one pair of 16-bit numbers.
+//
+// Every code is widened exactly. If the scale then goes on the sums, the code is also divided by
+// kShrink, to less than 1, so that no product overflows where that with the scaled weight does not.
+
+constexpr u32 kBoth = 0x00010001, kSigns = 0x8000 * kBoth;
+{% if config.packed.codes == "e2m1" %}
+using Scale = unsigned char;
+constexpr int kShrink = kScalesSums ? 8 : 1;
+
+// An e8m0 scale is an f32's exponent; but 0 is 2^-127, and 255 is NaN, as 0 times infinity is.
+DEVICE float scale_of(u32 bits) {
+  float scale = __uint_as_float(max(bits << 23, 1u << 22));
+  return fmaf(scale, 0, scale);
+}
+
+// The pair of scales that goes on the weights. Only bf16 has the range for one.
+DEVICE u32 scale_pair(u32 bits) {
+  u32 scales = max(bits * (kBoth << 7), kBoth << 6);
+  return fma_pairs(scales, 0, scales);
+}
+
+// With its two bits of exponent as the lowest of a {{ config.dtype }}'s, a code is its value over a power of
+// two, whether it is subnormal or not.
+DEVICE u32 widen_codes(u32 word, int nibble, u32) {
+  constexpr int kLowestBit = {{ 6 if bf16 else 9 }};
+  constexpr u32 kFactor = {{ "(kScalesSums ? 0x7D00 : 0x7E80)" if bf16 else "0x6800" }} * kBoth;  // 2^{{ 126 if bf16 else 14 }} / kShrink
+  int shift = kLowestBit - 4 * nibble;
+  u32 magnitudes = (shift < 0 ? word >> -shift : word << shift) & (7 * kBoth << kLowestBit);
+  return fma_pairs(mask_and_merge(word << (12 - 4 * nibble), kSigns, magnitudes), kFactor, kSigns);
+}
+{% else %}
+using Scale = u16;
+constexpr int kShrink = kScalesSums ? 16 : 1;
+
+DEVICE float scale_of(u32 bits) { return widen(Output(bits)); }
+DEVICE u32 scale_pair(u32 bits) { return bits * kBoth; }
+
+// The lowest bit of kBase is worth 1 / kShrink. So with a code in its low bits it is larger by that
+// code, and subtracting it with the zero point there leaves their difference.
+DEVICE u32 widen_codes(u32 word, int nibble, u32 zero) {
+  constexpr u32 kBase = (kScalesSums ? {{ "0x4100 : 0x4300" if bf16 else "0x5400 : 0x6400" }}) * kBoth;
+  constexpr u32 kOnes = {{ "0x3F80" if bf16 else "0x3C00" }} * kBoth;
+  u32 biased = mask_and_merge(word >> 4 * nibble, 15 * kBoth, kBase);
+  return fma_pairs(biased, kOnes, zero * kBoth + (kSigns | kBase));
+}
+{% endif %}

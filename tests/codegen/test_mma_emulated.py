@@ -1,0 +1,163 @@
+"""`mma` kernels, their launcher and the runner's reference, on an emulator of the GPU."""
+
+import ctypes
+import os
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from emulator import Emulator, Memory
+from samples import mma_problems, sample_configs
+
+from tiletune import Problem
+from tiletune.runner.baselines.widened import WidenedOperands
+from tiletune.runner.bench import Bench
+from tiletune.space.families import FAMILIES, parse_config
+from tiletune.space.target import TARGETS
+from tiletune.space.weight_formats import RUN_ORDER
+
+pytestmark = pytest.mark.compiler
+
+MMA = FAMILIES["mma"]
+SAMPLES = int(os.environ.get("TILETUNE_TEST_SAMPLES", "1"))
+E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+
+
+@pytest.fixture(scope="module")
+def emulator(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        yield Emulator(tmp_path_factory.mktemp("emulator"), patch)
+
+
+@pytest.mark.parametrize("problem", list(mma_problems()), ids=str)
+def test_sampled_configurations_are_right(emulator, problem):
+    configs = sample_configs(MMA, problem, TARGETS["sm80"], SAMPLES)
+    assert configs
+    with closing(Bench(emulator, problem)) as bench:
+        for config in configs:
+            launch = bench.bind(emulator.kernel(config))
+            special = bench.verifier.check_special_values([launch], bench.tolerance)
+            for result in (bench.verify(launch), *special):
+                assert result.ok, f"{config.key}: {result.message}"
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("await_copies<kStages - 2>();", "await_copies<kStages - 1>();"),
+        ("__syncthreads();\n        loader.load_next", "loader.load_next"),
+        ("__syncthreads();\n  if (!position.k_part) add", "if (!position.k_part) add"),
+        ("chunk ^ swizzle ^", "chunk ^"),
+        ("bool exists = group < params_.k / kGroup;", "bool exists = true;"),
+    ],
+    ids=["wait", "stage barrier", "reduction barrier", "bank conflict", "read beyond the scales"],
+)
+def test_the_emulator_finds_a_planted_defect(emulator, right, wrong):
+    def planted(source):
+        assert source.count(right) == 1
+        return source.replace(right, wrong)
+
+    keys = {"weight_format": "int4g32", "tile": "32x16x128", "warps_k": 2, "stages": 3}
+    config, _ = parse_config({"family": "mma", **keys})
+    with closing(Bench(emulator, Problem.gemm(19, 72, 672, weight_format="int4g32"))) as bench:
+        assert bench.verify(bench.bind(emulator.kernel(config))).ok
+        assert not bench.verify(bench.bind(emulator.kernel(config, planted))).ok
+
+
+def array_at(address, dtype, *shape):
+    size_bytes = np.dtype(dtype).itemsize * np.prod(shape)
+    return np.frombuffer(ctypes.string_at(address, size_bytes), dtype).reshape(shape)
+
+
+def widened(operands, placed):
+    """One expert's f16 weights, read as space/weight_formats.py describes them."""
+    packed, (_, n, k) = operands.problem.numerics.b.packed, placed.size
+
+    def of_groups(name, dtype):
+        values = array_at(operands.locate(name, placed), dtype, k // packed.group, n)
+        return values.T.astype(float).repeat(packed.group, 1)
+
+    words = array_at(operands.locate("b", placed), np.uint32, n, k // 8, 1)
+    in_order = (words >> np.arange(0, 32, 4) & 15).reshape(n, -1, 32)
+    codes = in_order[..., np.argsort(RUN_ORDER)].reshape(n, k)
+    assert set(codes.flat) == set(range(16))
+    if packed.codes == "e2m1":
+        return E2M1[codes] * 2 ** (of_groups("group_scales_b", np.uint8) - 127)
+    zeros = of_groups("zeros_b", np.uint8) if packed.has_zeros else 8
+    return (codes - zeros) * of_groups("group_scales_b", np.float16)
+
+
+@pytest.mark.parametrize("weight_format", ["int4g128", "uint4g64", "mxfp4"])
+def test_the_reference_and_the_baseline_read_the_layout_as_described(emulator, weight_format):
+    problem = Problem.experts(12, 24, 256, 3, dtype="f16", weight_format=weight_format)
+    with closing(Bench(emulator, problem)) as bench, closing(Memory()) as memory:
+        operands, twin = bench.operands, WidenedOperands(bench.operands, memory)
+        assert twin.problem == replace(problem, weight_format=None)
+        for placed in operands.placed(0):
+            weights, (m, n, k) = widened(operands, placed), placed.size
+            assert 0.8 < weights.std() < 1.3
+            a = array_at(operands.locate("a", placed), np.float16, m, k).astype(float)
+            reference = array_at(bench.verifier.references[0] + 8 * placed.d, float, m, n)
+            np.testing.assert_allclose(reference, a @ weights.T, atol=1e-10)
+            product = twin.product(placed, 0)
+            given = array_at(product.b, np.float16, n, product.ldb)
+            np.testing.assert_array_equal(given, weights.astype(np.float16))
+
+
+def test_the_reference_applies_block_scales(emulator):
+    torch = pytest.importorskip("torch")
+    with closing(Bench(emulator, Problem.gemm(5, 256, 256, dtype="e4m3", scales="block"))) as bench:
+        (whole,) = bench.operands.placed(0)
+
+        def read(name, dtype, *shape):
+            return array_at(bench.operands.locate(name, whole), dtype, *shape).copy()
+
+        a, b = (
+            torch.from_numpy(read(name, np.uint8, rows, 256)).view(torch.float8_e4m3fn).double()
+            for name, rows in (("a", 5), ("b", 256))
+        )
+        a = a.numpy() * read("scale_a", np.float32, 2, 5).T.repeat(128, 1)
+        b = b.numpy() * np.kron(read("scale_b", np.float32, 2, 2), np.ones((128, 128)))
+        reference = array_at(bench.verifier.references[0] + 8 * whole.d, float, 5, 256)
+        np.testing.assert_allclose(reference, a @ b.T, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem.gemm(5, 72, 256, bias=True, weight_format="int4g128"),
+        Problem.experts(20, 40, 192, 4, dtype="f16", weight_format="uint4g64"),
+        Problem.moe(7, 96, 64, 4, 2, activation="swiglu_oai", bias=True, weight_format="mxfp4"),
+        Problem.moe(7, 64, 96, 4, 2, weight_format="uint4g32"),
+    ],
+    ids=str,
+)
+def test_a_table_serves_packed_weights_with_the_real_kernel(emulator, problem, monkeypatch):
+    torch = pytest.importorskip("torch")
+    from cpu_bundle import cpu_table
+    from layer_samples import assert_near
+    from packed_samples import PackedLayer, packed_call
+
+    (config,) = sample_configs(MMA, problem, TARGETS["sm80"], 1)
+    table, kernel = cpu_table(monkeypatch, [problem]), emulator.kernel(config)
+
+    def launch(plan, arguments, stream):
+        with closing(Memory()) as memory:  # all this is what a bundle's library fills in
+            arguments.batch, arguments.groups = 1, problem.groups or 0
+            arguments.layer.top_k = problem.fusion.top_k
+            arguments.workspace = memory.allocate(kernel.workspace_bytes(arguments))
+            kernel.launch(arguments, stream)
+        return 0
+
+    monkeypatch.setattr(table._dispatcher.library, "launch", launch)
+    torch.manual_seed(0)
+    if problem.kind == "moe":
+        layer = PackedLayer(problem, "cpu")
+        inputs = layer.inputs(problem.m)
+        got, expected = layer(table, *inputs), layer.expected(*inputs)
+    else:
+        arguments, expected = packed_call(problem, "cpu")
+        got = (table.grouped_mm if problem.groups else table.linear)(*arguments)
+    assert table.stats()["tiletune"] == 1
+    assert_near(got, expected, 0.015)

@@ -1,0 +1,65 @@
+"""Which problems go to `mma`, and that what its rules accept builds for each of its targets."""
+
+import pytest
+
+from tiletune import Problem, TiletuneError
+from tiletune.codegen import nvcc, nvrtc
+from tiletune.codegen.render import render
+from tiletune.space.families import FAMILIES, legal_spaces
+from tiletune.space.ranking import rank
+from tiletune.space.target import TARGETS
+from tiletune.space.workload import traffic_bytes
+
+DECODE = Problem.gemm(1, 6144, 4096, weight_format="int4g128")
+GPT_OSS = Problem.moe(16, 2880, 2880, 32, 4, activation="swiglu_oai", weight_format="mxfp4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm80", "sm86", "sm89", "sm90", "sm120"])
+def test_it_takes_what_no_other_family_serves(arch):
+    target, layer = TARGETS[arch], Problem.moe(16, 2048, 768, 128, 8)
+    for problem in (DECODE, GPT_OSS, *[layer] * (arch != "sm90")):
+        (space,) = legal_spaces(problem, target)
+        assert space.family.name == "mma"
+        assert max(kernel.smem_bytes for kernel in space.kernels) <= target.smem_bytes
+    assert legal_spaces(Problem.gemm(16, 256, 256), target)[0].family.name != "mma"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"k": 2880}, "k is 2,880, which int4g128's groups of 128 do not divide"),
+        ({"dtype": "e4m3"}, "dtype with int4g128 weights"),
+        ({"layout": "rr"}, "layout with int4g128 weights"),
+        ({"batch": 2}, "a single gemm"),
+        ({"weight_format": "nf4"}, "mxfp4"),
+    ],
+)
+def test_an_impossible_problem_is_refused_with_its_cause(options, cause):
+    with pytest.raises(TiletuneError, match=cause):
+        Problem.gemm(**{"m": 1, "n": 64, "k": 256, "weight_format": "int4g128", **options})
+
+
+@pytest.mark.slow
+def test_a_problem_without_a_kernel_names_the_rule():
+    with pytest.raises(TiletuneError, match="n is 100; with 4-bit weights"):
+        legal_spaces(Problem.gemm(1, 100, 256, weight_format="mxfp4"), TARGETS["sm80"])
+    with pytest.raises(TiletuneError, match="needs sm80 or later"):
+        legal_spaces(Problem.gemm(1, 64, 256, dtype="f16", weight_format="mxfp4"), TARGETS["sm75"])
+
+
+def test_traffic_counts_half_a_byte_for_a_weight_and_its_share_of_a_scale():
+    assert traffic_bytes(DECODE) == 6144 * 4096 * (1 / 2 + 2 / 128) + 2 * (6144 + 4096)
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("arch", ["sm80", "sm86", "sm89"])
+def test_the_models_favourites_build_without_spills(arch):
+    target, prefill = TARGETS[arch], Problem.gemm(1024, 6144, 4096, weight_format="uint4g64")
+    for problem in (DECODE, prefill, GPT_OSS, Problem.experts(8192, 1536, 2048, 16)):
+        config = rank(legal_spaces(problem, target, ["mma"]), target.typical, 1)[0].config
+        assert (config.output_tile[0] <= 16) == (problem.m <= 16)
+        source = render(FAMILIES["mma"], [config])
+        compiled = nvrtc.compile_cubin(source, nvrtc.flags(target.capability))
+        assert compiled.binary, compiled.log
+        assert nvcc.resources(compiled.log, config.kernel_name)[1] == 0
