@@ -1,8 +1,9 @@
 """Our Hopper kernels against their peers: tune each suite, then time the winners afresh.
 
-python benchmarks/hopper.py [SUITE...] [--inductor] [--out DIR]
+python benchmarks/hopper.py [SUITE...] [--inductor] [--arch ARCH] [--out DIR]
 
-It needs PyTorch; the block suites also sgl-deep-gemm, and the moe suites vllm.
+It needs PyTorch; the block suites also sgl-deep-gemm, the moe suites vllm, and the 4-bit suites
+vllm and humming-kernels. The 4-bit suites have never been run.
 Prints Markdown, and leaves the figures in DIR/hopper.json for `chart.py`.
 """
 
@@ -59,6 +60,8 @@ def measure(problem: Problem, winner: Config, kernel: Kernel, with_inductor: boo
             others["Inductor"] = inductor(bench)
         times = map(statistics.median, bench.timer.interleave([ours, *others.values()], rounds=9))
         time_us, other_us = next(times), dict(zip(others, times, strict=True))
+        if problem.weight_format:
+            other_us["the best of them"] = min(other_us.values())
         return {
             "problem": str(problem).split()[1] + (f" / {problem.groups}" if problem.groups else ""),
             "winner": winner.label,
@@ -97,16 +100,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
     parser.add_argument("--inductor", action="store_true", help="also run Inductor's autotuner")
+    parser.add_argument("--arch", default="sm90", help="sm80 tunes under that target's limits")
     parser.add_argument("--out", type=Path, default=Path("tune-out/benchmark-hopper"))
     options = parser.parse_args()
 
     figures = {}
     chosen = (problem for suite in options.suites or SUITES for problem in SUITES[suite])
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        list(pool.map(compile_peers, [p for p in chosen if p.kind == "moe" or p.scales == "block"]))
+        slow = [p for p in chosen if p.kind == "moe" or p.scales == "block" or p.weight_format]
+        list(pool.map(compile_peers, slow))
     for suite in options.suites or SUITES:
         problems = SUITES[suite]
-        result = tiletune.tune(problems, arch="sm90", out=options.out / suite, require_gpu=True)
+        out = options.out / suite
+        result = tiletune.tune(problems, arch=options.arch, out=out, require_gpu=True)
         winners = [config_from_key(key) for key in result.best["config"]]
         each = zip(problems, winners, open_kernels(winners), strict=True)
         figures[suite] = [measure(*one, options.inductor) for one in each]

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,10 +20,16 @@ def rivals(bench: Bench) -> dict[str, Launch]:
     if problem.kind == "trmm" and problem.dtype != "bf16":
         return {name: launch for name, (launch, _) in bench.baselines.items()}
     if problem.kind == "moe":
-        return {"vLLM's Triton": _fastest_peer(bench, import_module("peer_vllm"))}
+        return {"vLLM's Triton": _fastest_peer(bench, import_module("peer_vllm").contenders)}
+    if problem.weight_format:
+        peers = import_module("peer_4bit").PEERS[problem.kind]
+        return {name: _fastest_peer(bench, contenders) for name, contenders in peers.items()}
     if problem.scales == "block":
         vendor = {name: launch for name, (launch, _) in bench.baselines.items()}
-        return {"DeepGEMM": _fastest_peer(bench, import_module("peer_deepgemm")), **vendor}
+        return {
+            "DeepGEMM": _fastest_peer(bench, import_module("peer_deepgemm").contenders),
+            **vendor,
+        }
     fp8 = {"out_dtype": torch.bfloat16, "use_fast_accum": problem.fast_accum}
     if problem.has_experts and problem.scales:
         found = {"torch._scaled_grouped_mm": partial(torch._scaled_grouped_mm, **fp8)}
@@ -95,7 +100,7 @@ def _best_heuristic(bench: Bench) -> Launch:
     return _fastest(bench, [partial(_matmul, bench, answer) for answer in answers])
 
 
-def _fastest_peer(bench: Bench, peer: ModuleType) -> Launch:
+def _fastest_peer(bench: Bench, contenders: Callable[[Bench], dict[str, Any]]) -> Launch:
     """The fastest of a library's settings, each of which must agree with our reference."""
     stream, launches = torch.cuda.ExternalStream(bench.gpu.stream.handle), []
     cycle, whole = bench.operands.placement.cycle, bench.operands.placement.wholes[0]
@@ -104,12 +109,12 @@ def _fastest_peer(bench: Bench, peer: ModuleType) -> Launch:
         with torch.cuda.stream(stream):
             run(iteration % cycle)
 
-    for name, run in peer.contenders(bench).items():
+    for name, run in contenders(bench).items():
         with torch.cuda.stream(stream):
             got = run(0)().flatten()
             expected = view(bench.verifier.references[0] + 8 * whole.d, len(got), torch.float64)
             error = ((got - expected).norm() / expected.norm()).item()
-        assert error < 2 * bench.tolerance.overall, f"{peer.__name__}, {name}: {error}"
+        assert error < 2 * bench.tolerance.overall, f"{contenders.__module__}, {name}: {error}"
         launches.append(partial(launch, run))
         for iteration in range(cycle):  # fills PyTorch's allocator, as in `torch_launch`
             launches[-1](iteration)

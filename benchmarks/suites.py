@@ -56,6 +56,19 @@ def layer_suite(**options: Any) -> list[Problem]:
     ]
 
 
+def int4_suite(tokens: tuple[int, ...]) -> list[Problem]:
+    layers = (layer for layer in DENSE_LAYERS if layer != (4096, 4096))
+    return [Problem.gemm(m, n, k, weight_format="int4g128") for n, k in layers for m in tokens]
+
+
+def mxfp4_suite() -> list[Problem]:
+    """gpt-oss-20b's gate and up, with 4 experts for each token."""
+    return [
+        Problem.experts(4 * tokens, 5760, 2880, 32, weight_format="mxfp4")
+        for tokens in (1, 16, 128, 1024, 4096)
+    ]
+
+
 BLOCK = {"dtype": "e4m3", "scales": "block"}
 FP8 = {"dtype": "e4m3", "scales": "row", "fast_accum": True}
 SUITES = {
@@ -67,6 +80,9 @@ SUITES = {
     "block-grouped": [each for each in grouped_suite(**BLOCK) if each.groups > 8],
     "moe-bf16": layer_suite(),
     "moe-block": layer_suite(**BLOCK),
+    "int4-decode": int4_suite((1, 16, 64, 128)),
+    "int4-prefill": int4_suite((1024,)),
+    "mxfp4-experts": mxfp4_suite(),
     "trmm-f64": trmm_suite("f64"),
     "trmm-f32": trmm_suite("f32"),
     "trmm-bf16": trmm_suite("bf16", (4096, 8192)),

@@ -18,6 +18,9 @@ TORCH_TYPES = {
     "e5m2": torch.float8_e5m2,
     "s8": torch.int8,
     "s32": torch.int32,
+    "u32": torch.int32,
+    "u8": torch.uint8,
+    "e8m0": torch.uint8,
     "cf32": torch.complex64,
     "cf64": torch.complex128,
 }
