@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from tiletune.errors import TiletuneError, require_choice
 from tiletune.space.problem import MAX_EXTENT, TRIANGLE_CHOICES
 from tiletune.space.stray_keys import could_mean, usual_name
+from tiletune.space.weight_formats import WEIGHT_FORMATS
 
 _LARGEST = 1 << 16  # far beyond any tile, stage count or alignment
 _SHAPE = re.compile(r"\d\s*[x,\u00d7]\s*\d")
@@ -94,6 +95,11 @@ class Keys:
             key: self.choice(key, allowed, allowed[0]) if problem == "trmm" else None
             for key, allowed in TRIANGLE_CHOICES.items()
         }
+
+    def weight_format(self) -> str | None:
+        """Read the format of 4-bit weights, if there is one."""
+        name = self.choice("weight_format", ("none", *WEIGHT_FORMATS), "none")
+        return None if name == "none" else name
 
     def sizes(self) -> dict[str, int]:
         """Read the problem's `m`, `n` and `k`, with 0 for each that is left out."""

@@ -11,7 +11,7 @@ from tiletune.errors import TiletuneError, require_choice
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.numerics import SCALINGS
 from tiletune.space.tensors import ACTIVATIONS, Size
-from tiletune.space.weight_formats import WEIGHT_FORMATS
+from tiletune.space.weight_formats import PACKED_DTYPES, WEIGHT_FORMATS
 
 if TYPE_CHECKING:
     from tiletune.space.problem import Problem
@@ -146,7 +146,7 @@ def _check_formats(problem: Problem) -> None:
 
 def _check_packed_weights(problem: Problem, name: str) -> None:
     require_choice("weight_format", name, WEIGHT_FORMATS)
-    require_choice(f"dtype with {name} weights", problem.dtype, ("bf16", "f16"))
+    require_choice(f"dtype with {name} weights", problem.dtype, PACKED_DTYPES)
     if problem.batch > 1 or problem.sizes or problem.kind == "trmm":
         raise TiletuneError(
             "weight_format is for a single gemm, experts or an expert layer; leave it out"

@@ -86,3 +86,19 @@ def fits_shared_memory(config: Any, target: Target) -> str | None:
             f"{target.smem_bytes:,}. Use fewer stages or a smaller tile"
         )
     return None
+
+
+@problem_rule
+def every_split_has_work(config: Any, problem: Problem) -> str | None:
+    """A block without a step would contribute sums that were never set."""
+    if problem.k <= (config.split_k - 1) * config.tile_k:
+        return f"k is {problem.k}, too short for {config.split_k} parts of {config.tile_k}"
+    return None
+
+
+@problem_rule
+def groups_are_experts(config: Any, problem: Problem) -> str | None:
+    """The weights are one stack of equal matrices."""
+    if problem.sizes:
+        return f"serves experts that share n and k, not a list of {len(problem.sizes)} sizes"
+    return None

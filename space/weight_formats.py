@@ -13,6 +13,7 @@ from typing import Literal
 
 PACKED_LAYOUT = 1  # the version of what this module describes
 WORD_CODES, RUN_CODES = 8, 32
+PACKED_DTYPES = ("bf16", "f16")  # of the activations
 
 # For each nibble of a run's four words, from the lowest on, the place along k of its code.
 RUN_ORDER = tuple(

@@ -44,6 +44,9 @@ def structures():
         for c in sample_configs(FAMILIES["mma"], problem, target, 12):
             found.setdefault((problem, c.exchange, c.scale_sums, c.sort), (problem, c))
             found.setdefault((c.problem, c.warps_k > 1, c.split_k > 1, c.persistent), (problem, c))
+        hopper = FAMILIES["moe" if problem.kind == "moe" else "wgmma"]
+        for c in sample_configs(hopper, problem, target, 3):
+            found.setdefault((problem, c.family, c.cluster_m > 1), (problem, c))
     dynamic = [(SHORT_TILES, c) for c in dynamic_scheduler_configs(SHORT_TILES, target)]
     return list(dict.fromkeys([*found.values(), *dynamic]))
 

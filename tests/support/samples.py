@@ -103,9 +103,9 @@ def mma_problems():
     yield Problem.moe(9, 96, 160, 3, 2, weight_format="uint4g32", activation="swiglu_oai")
 
 
-def sample_configs(family, problem, target, count):
+def sample_configs(family, problem, target, count, narrowed=None):
     """Fewer, or none, where the family has no more for the problem."""
-    space = enumerate_space(family, problem, target)
+    space = enumerate_space(family, problem, target, narrowed)
     rng = random.Random(str(problem))
     kernels = rng.sample(space.kernels, min(count, len(space.kernels)))
     return [rng.choice(space.launches(kernel)) for kernel in kernels]

@@ -16,7 +16,7 @@ from tiletune.space.family import Axes, Family
 from tiletune.space.problem import Problem
 from tiletune.space.rules import Reason, broken_rules
 from tiletune.space.target import Target
-from tiletune.space.weight_formats import WEIGHT_FORMATS
+from tiletune.space.weight_formats import PACKED_DTYPES, WEIGHT_FORMATS
 
 DRAWS = 30  # after which a space is taken for empty
 FEW_STAGES = (2, 3, 4)
@@ -132,7 +132,8 @@ class Sampler:
 
     def _draw_case(self, stratum: _Stratum) -> Case | None:
         formats = [name for name in WEIGHT_FORMATS if f"{name}_weights" in self._family.features]
-        weight_format = self._rng.choice(formats) if formats and self._rng.random() < 0.5 else None
+        packs = formats and stratum.dtype in PACKED_DTYPES and stratum.kind != "trmm"
+        weight_format = self._rng.choice(formats) if packs and self._rng.random() < 0.5 else None
         for _ in range(DRAWS):
             problem = ragged_problem(stratum.kind, stratum.dtype, self._rng)
             if weight_format:

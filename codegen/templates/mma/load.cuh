@@ -1,18 +1,5 @@
 // ---- Loading a stage ---------------------------------------------------------------------------
 
-// An operand's part of a stage, which begins `At` bytes into it. A row's chunks of 16 bytes are
-// permuted, so that one chunk of 8 neighbouring rows covers every bank once.
-template <u32 At, int RowCount, int RowBytes>
-struct StageRows {
-  static constexpr u32 kRows = RowCount, kRowBytes = RowBytes, kChunks = RowBytes / 16;
-
-  // Of chunk `chunk + further`, where the two have no bit in common. With a constant `further`, all
-  // that lies beyond the permuted bits becomes a part of the instruction.
-  static DEVICE u32 offset(u32 row, u32 chunk, u32 further = 0) {
-    u32 swizzle = kChunks >= 8 ? row % 8 : row * kChunks / 8 % kChunks;
-    return row * RowBytes + 16 * (chunk ^ swizzle ^ further % 8) + (At + further / 8 * 128);
-  }
-};
 using MmaARows = StageRows<0, kTileM, kTileK * kMmaABits / 8>;
 using MmaBRows = StageRows<kMmaBAt, kTileN, kTileK * 2>;
 

@@ -9,14 +9,15 @@ class StageLoader {
                [&](int row) { return weight_row<Traits>(tile.m + row, params.extent_m); }),
         mma_b_(params.mma_b, tile, tile.n_end - tile.n,
                [&](int row) { return kGathers ? params.gather.token_of(tile.n + row) : tile.n + row; }),
-        groups_(params, tile), k_(tile.k(0)), k_end_(min(u32(params.k), u32(tile.k(tile.steps)))) {}
+        groups_(params, tile, threadIdx.x), k_(tile.k(0)),
+        k_end_(min(u32(params.k), u32(tile.k(tile.steps)))) {}
 
   // After the last stage it commits empty groups, so that every wait has the same count.
   DEVICE void load_next(u32 stage) {
     if (k_ < k_end_) {
       mma_a_.load_next(stage, k_end_ - k_);
       mma_b_.load_next(stage, k_end_ - k_);
-      groups_.load(stage, k_);
+      groups_.load(stage + kScalesAt, k_);
       k_ += kTileK;
     }
     commit_copies();
@@ -25,7 +26,7 @@ class StageLoader {
  private:
   RowLoader<MmaARows> mma_a_;
   RowLoader<MmaBRows> mma_b_;
-  GroupLoader groups_;
+  GroupLoader<kThreads> groups_;
   u32 k_, k_end_;
 };
 
@@ -34,7 +35,7 @@ struct StepRegisters {
   u32 b[kFragments][2];
 
   DEVICE void read(u32 stage, const WarpPosition &position, int step) {
-    a.read(stage, position, step);
+    a.read(stage, stage + kScalesAt, position, step);
     u32 chunk = position.k_part * kWarpSteps * 2 + lane() / 8 % 2;
     u32 row = position.first_column + lane() % 8 + (kFragments > 1 ? lane() / 16 * 8 : 0);
     u32 from = stage + MmaBRows::offset(row, chunk, 2 * step);

@@ -17,6 +17,7 @@ constexpr int kBlockStride = kSkipsBlocks && !kPingPong ? 64 * kConsumers : 64;
 
 // Where a consumer warp sits in the tile.
 struct WarpPosition {
+  static constexpr u32 k_part = 0;  // every warp takes all of a stage's k
   u32 warpgroup, warp, first_row;
 
   DEVICE explicit WarpPosition(u32 block_warp)

@@ -22,6 +22,7 @@ struct KernelInfo {
   bool splits_f32;  // mma_b is first split into two tf32 matrices in the workspace
   bool triangular, grouped, has_bias, has_source, has_scales, block_scales;
   bool gated, interleaved, gathers;
+  bool packed, has_zeros;  // mma_a is 4-bit weights
 };
 
 // In the workspace, for the dynamic scheduler.
@@ -46,6 +47,7 @@ struct Parameters {
   Scales scales_m, scales_n;
   Gather gather;
   ExpertIds slot_experts;  // in place of the offsets, if a layer's slots are not sorted
+  const char *group_scales, *zeros;  // of 4-bit weights
   TensorMap mma_a, mma_a_edge, mma_b_edge, store, store_tail, mma_b[Widths];
 };
 

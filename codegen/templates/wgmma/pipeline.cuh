@@ -12,7 +12,7 @@ struct PipelineState {
     // A multicast overwrites a stage in several blocks, so the consumers of all must free it.
     constexpr u32 kReaders = 4 * (kPingPong ? 1 : kConsumers) * kMulticast;
     // TMA's thread fills a stage, and so does every producer thread that uses cp.async.
-    constexpr u32 kWriters = 1 + (kGathers || kBlockScales ? 32 * kProducers : 0);
+    constexpr u32 kWriters = 1 + (kCopiesAsync ? 32 * kProducers : 0);
 #pragma unroll
     for (u32 stage = 0; stage < kStages; ++stage) {
       barrier_init(barrier(stage), kWriters), barrier_init(barrier(kStages + stage), kReaders);
@@ -36,6 +36,12 @@ struct PipelineState {
   DEVICE u32 empty() const { return barrier(kStages + stage); }
   DEVICE u32 mma_a() const { return smem_base() + stage * kStageBytes; }
   DEVICE u32 mma_b() const { return mma_a() + MmaATile::kBytes; }
+{% if config.packed %}
+
+  // As offsets in shared memory.
+  DEVICE u32 codes() const { return stage * kStageBytes; }
+  DEVICE u32 group_scales() const { return kScalesAt + stage * kStageScaleBytes; }
+{% endif %}
 
   DEVICE void wait_full() const {
     barrier_wait(full(), parity);

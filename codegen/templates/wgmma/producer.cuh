@@ -8,7 +8,7 @@
 constexpr int kFetchAhead = 3;  // steps before a tile's last load, which hide the counter's latency
 
 DEVICE void produce(const Params &params, u32 warp) {
-  using MmaALoader = {{ "GatedLoader" if config.activation else "TmaLoader<true>" }};
+  using MmaALoader = {{ "GatedLoader" if config.activation else "TmaLoader<MmaATile, true>" }};
   PipelineState pipeline;
   Tile tile;
   Scheduler scheduler(params);
@@ -22,9 +22,9 @@ DEVICE void produce(const Params &params, u32 warp) {
     bool evicts = kGrouped && params.l2_hint == kEvictReadOnce ? tile.sole_reader : params.l2_hint;
     MmaALoader mma_a(params.mma_a, params.mma_a_edge, kTileM, tile.m, params.extent_m,
                      kGrouped && !kExchange ? 0 : tile.plane, kExchange && evicts);
-    TmaLoader<false> mma_b(params.mma_b[kWidths > 1 ? tile.width / kWidthStep - 1 : 0],
-                           params.mma_b_edge, tile.width, tile.n, params.extent_n,
-                           kGrouped && kExchange ? 0 : tile.plane * kPartsB, !kExchange && evicts);
+    TmaLoader<MmaBTile, false> mma_b(
+        params.mma_b[kWidths > 1 ? tile.width / kWidthStep - 1 : 0], params.mma_b_edge, tile.width,
+        tile.n, params.extent_n, kGrouped && kExchange ? 0 : tile.plane * kPartsB, !kExchange && evicts);
     auto open_stage = [&](const PipelineState &stage, int step) {
       barrier_expect(stage.full(), mma_a.bytes + (kGathers ? 0 : kPartsB * mma_b.bytes));
       mma_a.load(stage.mma_a(), stage.full(), tile.k(step));

@@ -21,7 +21,7 @@ constexpr int kMulticast = kClusterM * kClusterN, kCluster = kMulticast * kSplit
 constexpr u16 kOneBits = {{ "0x3C00" if config.dtype == "f16" else "0x3F80" }};
 
 // Shared memory: the stages, the epilogue's scratch, the barriers, the dynamic scheduler's slots,
-// and the stages' block scales.
+// and the stages' scales.
 constexpr u32 kStageBytes = {{ config.stage_bytes }}, kScratchAt = kStages * kStageBytes;
 constexpr u32 kBarriersAt = kScratchAt + {{ config.scratch_bytes }};
 constexpr u32 kSchedulerAt = kBarriersAt + {{ config.pipeline_barrier_bytes }}, kScalesAt = kBarriersAt + {{ config.barrier_bytes }};
@@ -145,5 +145,5 @@ __device__ KernelInfo {{ name }}_info = {
     kThreads, {{ config.smem_bytes }}, kSize, sizeof(Output), kTileM, kTileN, kTileK,
     kClusterM, kClusterN, kSplitK, kWidths, kExchange, kMmaAKMajor, {{ config.k_major[1] | lower }}, {{ config.staged_store | lower }},
     kPartsB == 2, kTriangular, kGrouped, kHasBias, kHasSource, kHasScales, kBlockScales, kGated,
-    kInterleaved, kGathers};
+    kInterleaved, kGathers, {{ "true, kHasZeros" if config.packed else "false, false" }}};
 }

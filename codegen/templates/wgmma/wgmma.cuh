@@ -16,7 +16,7 @@ DEVICE void fence_registers(BlockSums &sums) {
 }
 
 // d (+)= a b' for 64 rows of mma_a, Width rows of mma_b, and 32 bytes of k.
-{% set from_registers = config.dtype == "f32" %}
+{% set from_registers = config.dtype == "f32" or config.packed %}
 {% set a_parameter = "const u32 (&a)[4]" if from_registers else "u64 a" %}
 constexpr int kMmaK = 32 / kSize;
 
@@ -35,7 +35,7 @@ DEVICE void mma<{{ width }}>(BlockSums &d, {{ a_parameter }}, u64 b, bool accumu
       "%{{ line | join(", %") }}{{ "" if loop.last else ", " }}"
 {% endfor %}
 {% if from_registers %}
-      "}, { %{{ range(at + 2, at + 6) | join(", %") }} }, %{{ at + 1 }}, accumulate, 1, 1; }"
+      "}, { %{{ range(at + 2, at + 6) | join(", %") }} }, %{{ at + 1 }}, accumulate, 1, 1{{ config.transpose_operands }}; }"
 {% else %}
       "}, %{{ at + 2 }}, %{{ at + 1 }}, accumulate, 1, 1{{ config.transpose_operands }}; }"
 {% endif %}

@@ -5,6 +5,7 @@ from typing import Any
 
 from tiletune.space.config import Value
 from tiletune.space.cost import ceil_div, tiling
+from tiletune.space.families import packed_stages
 from tiletune.space.families.mma import cost
 from tiletune.space.families.mma.config import MmaConfig
 from tiletune.space.families.mma.rules import RULES, SERVED_TYPES
@@ -13,7 +14,6 @@ from tiletune.space.keys import Keys
 from tiletune.space.problem import Problem
 from tiletune.space.target import Hardware, Target, find_target
 from tiletune.space.tensors import ACTIVATIONS
-from tiletune.space.weight_formats import WEIGHT_FORMATS
 from tiletune.space.workload import row_range
 
 
@@ -21,9 +21,7 @@ class Mma(Family[MmaConfig]):
     config_type = MmaConfig
     rules = RULES
     kinds = ("gemm", "grouped", "moe")
-    features = frozenset(
-        {"bias", "beta", *ACTIVATIONS} | {f"{name}_weights" for name in WEIGHT_FORMATS}
-    )
+    features = packed_stages.FEATURES | {"bias", "beta", *ACTIVATIONS}
     template = "mma/kernel.cu.j2"
     launcher = "mma/launcher.cu.j2"
     build_s = 0.6
@@ -79,14 +77,14 @@ class Mma(Family[MmaConfig]):
         read = Keys(keys)
         target = find_target(read.text("arch", "sm80"))
         problem = read.choice("problem", self.kinds, "gemm")
-        weights = read.choice("weight_format", ("none", *WEIGHT_FORMATS), "none")
+        weights = read.weight_format()
         layer = problem == "moe"
         values: dict[str, Any] = {
             "problem": problem,
             "dtype": read.choice("dtype", SERVED_TYPES, "bf16"),
-            "weight_format": None if weights == "none" else weights,
+            "weight_format": weights,
             "activation": read.choice("activation", ACTIVATIONS, ACTIVATIONS[0]) if layer else None,
-            "exchange": read.flag("exchange", layer or weights != "none"),
+            "exchange": read.flag("exchange", layer or weights is not None),
             **{key: read.flag(key) for key in ("has_bias", "has_source", "scale_sums")},
             **read.shape("tile", (128, 64, 64)),
             **{key: read.number(key, 4) for key in ("warps", "stages")},

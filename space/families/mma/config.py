@@ -5,7 +5,7 @@ from functools import cached_property
 
 from tiletune.space.config import Config, axis, launch_axis
 from tiletune.space.cost import ceil_div
-from tiletune.space.dtypes import STORED
+from tiletune.space.families import packed_stages
 from tiletune.space.target import REGISTERS_PER_SM
 from tiletune.space.weight_formats import WEIGHT_FORMATS, WeightFormat
 
@@ -98,20 +98,18 @@ class MmaConfig(Config):
         return self.tile_k // 2 if self.packed else 2 * self.tile_k, 2 * self.tile_k
 
     @property
-    def stage_groups(self) -> int:
-        """The groups whose scales a stage holds."""
-        return max(1, self.tile_k // self.packed.group) if self.packed else 0
+    def packed_stage(self) -> packed_stages.PackedStage | None:
+        if self.packed is None:
+            return None
+        return packed_stages.PackedStage(self.packed, self.dtype, self.tile_m, self.tile_k)
 
     @cached_property
-    def stage_offsets(self) -> tuple[int, int, int, int]:
-        """Where in a stage mma_b, the scales and the zero points begin, and where it ends."""
+    def stage_offsets(self) -> tuple[int, int, int]:
+        """Where in a stage mma_b and the scales begin, and where it ends."""
         mma_b = self.tile_m * self.row_bytes[0]
-        end = scales = zeros = mma_b + self.tile_n * self.row_bytes[1]
-        if packed := self.packed:
-            count = self.stage_groups * self.tile_m
-            zeros = scales + count * STORED[packed.scale_type(self.dtype)].size
-            end = zeros + count * packed.has_zeros
-        return mma_b, scales, zeros, ceil_div(end, STAGE_ALIGNMENT) * STAGE_ALIGNMENT
+        scales = mma_b + self.tile_n * self.row_bytes[1]
+        end = scales + (self.packed_stage.size_bytes if self.packed_stage else 0)
+        return mma_b, scales, ceil_div(end, STAGE_ALIGNMENT) * STAGE_ALIGNMENT
 
     @property
     def stage_bytes(self) -> int:
@@ -163,18 +161,14 @@ class MmaConfig(Config):
     @property
     def constants(self) -> dict[str, int | bool]:
         """The kernel's other constants."""
-        mma_b_at, scales_at, zeros_at, stage_bytes = self.stage_offsets
-        found: dict[str, int | bool] = {
+        mma_b_at, scales_at, stage_bytes = self.stage_offsets
+        return {
             **{"kThreads": self.threads, "kWarpN": self.warp_n, "kWarpK": self.warp_k},
             **{"kWarpsM": self.warps_m, "kWarpsN": self.warps_n, "kWarpsK": self.warps_k},
             **{"kStages": self.stages, "kStageBytes": stage_bytes, "kMmaBAt": mma_b_at},
-            "kMmaABits": 4 if self.packed else 16,
+            **{"kScalesAt": scales_at, "kMmaABits": 4 if self.packed else 16},
+            **(self.packed_stage.constants(self.scale_sums) if self.packed_stage else {}),
         }
-        if self.packed:
-            found |= {"kGroup": self.packed.group, "kStageGroups": self.stage_groups}
-            found |= {"kScalesAt": scales_at, "kZerosAt": zeros_at}
-            found |= {"kHasZeros": self.packed.has_zeros, "kScalesSums": self.scale_sums}
-        return found
 
     @property
     def kernel_info(self) -> tuple[int | bool, ...]:
@@ -196,11 +190,18 @@ class MmaConfig(Config):
         return [
             *(f"common/{name}" for name in common),
             *(f"moe/{name}" for name in layer),
-            *("mma/parameters.h", "mma/instructions.cuh"),
+            *("common/stage_rows.cuh", "mma/parameters.h", "mma/instructions.cuh"),
         ]
 
     def parts(self, gated: bool) -> list[str]:
         """The files that follow a product's constants, in order."""
-        weights = ("weights/widen", "weights/packed") if self.packed else ("weights/plain",)
-        own = (f"mma/{name}.cuh" for name in ("warps", "load", *weights, "mainloop", "reduce"))
-        return [*own, f"common/store/{'gated' if gated else 'direct'}.cuh"]
+        mma_a = packed_stages.PARTS if self.packed else ("mma/plain_operand.cuh",)
+        store = "common/store/gated.cuh" if gated else "common/store/direct.cuh"
+        return [
+            "mma/warps.cuh",
+            "mma/load.cuh",
+            *mma_a,
+            "mma/mainloop.cuh",
+            "mma/reduce.cuh",
+            store,
+        ]

@@ -3,8 +3,16 @@
 from tiletune.space.families.mma.config import CHUNK_BYTES
 from tiletune.space.families.mma.config import MmaConfig as Config
 from tiletune.space.families.moe.rules import experts_can_be_sorted, only_few_slots_go_unsorted
+from tiletune.space.families.packed_stages import scales_are_whole_copies
 from tiletune.space.problem import Problem
-from tiletune.space.rules import fits_shared_memory, is_power_of_two, problem_rule, rule
+from tiletune.space.rules import (
+    every_split_has_work,
+    fits_shared_memory,
+    groups_are_experts,
+    is_power_of_two,
+    problem_rule,
+    rule,
+)
 from tiletune.space.target import Target
 
 SERVED_TYPES = ("bf16", "f16")
@@ -110,9 +118,7 @@ def split_k_applies(config: Config, target: Target) -> str | None:
 
 @problem_rule
 def operands_are_k_major(config: Config, problem: Problem) -> str | None:
-    """Both operands are copied and read as rows along k, and the experts share n and k."""
-    if problem.sizes:
-        return f"serves experts that share n and k, not a list of {len(problem.sizes)} sizes"
+    """Both operands are copied and read as rows along k."""
     if problem.layout != "rc":
         return f"needs k contiguous in both operands, which is layout rc, not {problem.layout}"
     return None
@@ -120,19 +126,11 @@ def operands_are_k_major(config: Config, problem: Problem) -> str | None:
 
 @problem_rule
 def rows_are_whole_chunks(config: Config, problem: Problem) -> str | None:
-    """A copy takes 16 bytes of a row, or the scales of 8 rows."""
+    """A copy takes 16 bytes of a row. In a layer, n is the second product's k."""
     if problem.k % 8:
         return f"k is {problem.k}; it must be a multiple of 8"
-    if problem.n % 8 and (config.packed or problem.kind == "moe"):
-        return f"n is {problem.n}; with 4-bit weights or in a layer it must be a multiple of 8"
-    return None
-
-
-@problem_rule
-def every_split_has_work(config: Config, problem: Problem) -> str | None:
-    """A part of k is whole stages."""
-    if problem.k <= (config.split_k - 1) * config.tile_k:
-        return f"k is {problem.k}, too short for {config.split_k} parts of {config.tile_k}"
+    if problem.n % 8 and problem.kind == "moe":
+        return f"the width is {problem.n}; it must be a multiple of 8"
     return None
 
 
@@ -158,8 +156,10 @@ RULES = (
     stages_form_a_ring,
     fits_shared_memory,
     split_k_applies,
+    groups_are_experts,
     operands_are_k_major,
     rows_are_whole_chunks,
+    scales_are_whole_copies,
     every_split_has_work,
     layer_can_be_routed,
 )

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from tiletune.space.config import Value
+from tiletune.space.families import packed_stages
 from tiletune.space.families.moe.config import SCHEDULES, MoeConfig
 from tiletune.space.families.moe.rules import MOST_UNSORTED_SLOTS, RULES
 from tiletune.space.families.wgmma.config import L2Hint, Persistence
@@ -20,7 +21,7 @@ class Moe(Family[MoeConfig]):
     rules = RULES
     kinds = ("moe",)
     features = frozenset(
-        {"bias", "fast_accum", "f16_output", *ACTIVATIONS}
+        {"bias", "fast_accum", "f16_output", *ACTIVATIONS, *packed_stages.FEATURES}
         | {f"{scales}_scales" for scales in LAYER_SCALES}
     )
     template = "moe/layer.cu.j2"
@@ -38,6 +39,7 @@ class Moe(Family[MoeConfig]):
             "block_scales": problem.scales == "block",
             "fast_accum": problem.fast_accum,
             "activation": problem.activation,
+            "weight_format": problem.weight_format,
         }
 
     def axes(self, problem: Problem, target: Target) -> Axes:
@@ -99,6 +101,7 @@ class Moe(Family[MoeConfig]):
             "block_scales": block_scales,
             "has_scales": read.flag("has_scales", dtype == "e4m3" and not block_scales),
             "activation": read.choice("activation", ACTIVATIONS, ACTIVATIONS[0]),
+            "weight_format": read.weight_format(),
             "gather": read.flag("gather", True),
             **{key: read.flag(key) for key in ("has_bias", "fast_accum", "staged_store")},
             **{key: read.number(key, 64) for key in ("tile_n", "up_tile_m", "down_tile_m")},

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from tiletune.space.config import Config, Value, axis, launch_axis
+from tiletune.space.config import Config, Value, axis, given, launch_axis
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.families.wgmma.config import LINE_BYTES, WgmmaConfig
 
@@ -16,7 +16,7 @@ SCHEDULES = {
     "triple": (3, False),
 }
 WIDTH_STEP = 16
-MOST_DEEP_STAGE_BYTES = 48 * 1024  # two lines of k, which stream faster, while four stages fit
+MOST_DEEP_STAGE_BYTES = 48 * 1024  # deeper stages stream faster, while four stages fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,7 @@ class MoeConfig(Config):
     block_scales: bool
     fast_accum: bool
     activation: str
+    weight_format: str | None = given(absent=None)
 
     gather: bool = axis()
     tile_n: int = axis()
@@ -56,7 +57,8 @@ class MoeConfig(Config):
         notes = {"gather": self.gather, "cluster": self.cluster_m > 1, "staged": self.staged_store}
         return "_".join(
             [
-                f"{self.dtype}_n{self.tile_n}",
+                *filter(None, (self.dtype, self.weight_format)),
+                f"n{self.tile_n}",
                 f"up{self.up_tile_m}_{self.up_schedule}",
                 f"down{self.down_tile_m}_{self.down_schedule}",
                 *(note for note, applies in notes.items() if applies),
@@ -87,7 +89,7 @@ class MoeConfig(Config):
     @cached_property
     def _types(self) -> tuple[tuple[str, Value], ...]:
         names = ("dtype", "out_dtype", "has_bias", "has_scales", "block_scales", "fast_accum")
-        return tuple((name, getattr(self, name)) for name in names)
+        return tuple((name, getattr(self, name)) for name in (*names, "weight_format"))
 
 
 @lru_cache(maxsize=8192)
@@ -102,11 +104,13 @@ def _product(
     gathers: bool,
 ) -> WgmmaConfig:
     """Its launch axes are placeholders: a layer's own apply to both products."""
-    given = dict(types)
+    fields = dict(types)
     consumers, pingpong = SCHEDULES[schedule]
-    lines = 2 if (tile_m + tile_n) * 2 * LINE_BYTES <= MOST_DEEP_STAGE_BYTES else 1
+    rows, depths = (tile_m // 4, (4, 2)) if fields["weight_format"] else (tile_m, (2,))
+    most_lines = MOST_DEEP_STAGE_BYTES // ((rows + tile_n) * LINE_BYTES)
+    lines = next((each for each in depths if each <= most_lines), 1)
     return WgmmaConfig(
-        **given,
+        **fields,
         problem="grouped",
         layout_a="row",
         layout_b="col",
@@ -120,7 +124,7 @@ def _product(
         exchange=True,
         tile_m=tile_m,
         tile_n=tile_n,
-        tile_k=lines * LINE_BYTES // DTYPES[given["dtype"]].size,
+        tile_k=lines * LINE_BYTES // DTYPES[fields["dtype"]].size,
         consumers=consumers,
         pingpong=pingpong,
         stages=0,

@@ -21,7 +21,7 @@ def predict_us(configs: Sequence[MoeConfig], problem: Problem, hardware: Hardwar
         _products_us(configs, stage, product, hardware)
         for stage, product in zip(("up", "down"), layer_products(problem), strict=True)
     )
-    slots, size = problem.m * problem.fusion.top_k, problem.numerics.b.element.size
+    slots, size = problem.m * problem.fusion.top_k, problem.numerics.a.element.size
     active = sum(count for _, count in size_counts(problem))
     bytes_per_us = hardware.bandwidth_gbs * 1e3 * ACHIEVED_BANDWIDTH
 

@@ -6,6 +6,7 @@ from typing import Any
 from tiletune.space.config import Value
 from tiletune.space.cost import ceil_div
 from tiletune.space.dtypes import DTYPES
+from tiletune.space.families import packed_stages
 from tiletune.space.families.wgmma.config import (
     LINE_BYTES,
     L2Hint,
@@ -24,6 +25,7 @@ class Wgmma(Family[WgmmaConfig]):
     config_type = WgmmaConfig
     rules = RULES
     features = FIRST_FEATURES | {
+        *packed_stages.FEATURES,
         "block_scales",
         "row_tensor_scales",
         "tensor_row_scales",
@@ -50,6 +52,7 @@ class Wgmma(Family[WgmmaConfig]):
             "fast_accum": problem.fast_accum,
             "block_scales": problem.scales == "block",
             "out_dtype": problem.out_dtype,
+            "weight_format": problem.weight_format,
             "in_layer": False,
             "activation": None,
             "gathers": False,
@@ -58,13 +61,15 @@ class Wgmma(Family[WgmmaConfig]):
     def axes(self, problem: Problem, target: Target) -> Axes:
         line = LINE_BYTES // DTYPES[problem.dtype].size
         gemm, grouped = problem.kind == "gemm", problem.kind == "grouped"
+        # A deeper stage than two lines gained about 1% at most; but codes need four to fill one.
+        lines = (1, 2, 4) if problem.weight_format else (1, 2)
         return {
             "exchange": (False, True),
             "pingpong": (False, True),
             "consumers": (1, 2, 3),
             "tile_m": (64, 128, 192, 256),
             "tile_n": tuple(range(8, 257, 8)),
-            "tile_k": (line, 2 * line),  # a deeper one gained about 1% at most
+            "tile_k": tuple(count * line for count in lines),
             "cluster_m": (1, 2, 4),
             "cluster_n": (1, 2, 4),
             "width_step": (0, 16, 32) if grouped else (0,),
@@ -92,7 +97,8 @@ class Wgmma(Family[WgmmaConfig]):
         return times_us
 
     def ranks_well(self, problem: Problem) -> bool:
-        return problem.scales != "block" and not reaches_power_cap(problem)
+        fitted = problem.scales != "block" and not problem.weight_format
+        return fitted and not reaches_power_cap(problem)
 
     def guess_launch(
         self, config: WgmmaConfig, problem: Problem, hardware: Hardware
@@ -137,7 +143,7 @@ class Wgmma(Family[WgmmaConfig]):
         dtype = DTYPES[read.choice("dtype", DTYPES, "bf16")]
         triangle = read.triangle(problem)
         tile = read.shape("tile", (128, 128, LINE_BYTES // dtype.size))
-        block_scales = read.flag("block_scales")
+        block_scales, weights = read.flag("block_scales"), read.weight_format()
         output = read.choice(
             "out_dtype", OUT_DTYPES if dtype.is_fp8 else [dtype.output], dtype.output
         )
@@ -152,7 +158,8 @@ class Wgmma(Family[WgmmaConfig]):
             "has_scales": read.flag("has_scales", dtype.size == 1 and not block_scales),
             "block_scales": block_scales,
             "out_dtype": None if output == dtype.output else output,
-            "exchange": read.flag("exchange", triangle["side"] == "right"),
+            "exchange": read.flag("exchange", triangle["side"] == "right" or weights is not None),
+            "weight_format": weights,
             "staged_store": read.flag("staged_store"),
             "consumers": read.number("consumers", 1 if tile["tile_m"] == 64 else 2),
             "persistent": read.number("persistent", 1, least=0, most=Persistence.DYNAMIC.value),

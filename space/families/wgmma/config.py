@@ -9,8 +9,10 @@ from functools import cached_property
 
 from tiletune.space.config import Config, axis, given, launch_axis
 from tiletune.space.dtypes import DTYPES
+from tiletune.space.families import packed_stages
 from tiletune.space.numerics import SCALE_BLOCK
 from tiletune.space.target import TARGETS
+from tiletune.space.weight_formats import RUN_CODES, WEIGHT_FORMATS, WeightFormat
 
 LINE_BYTES = 128  # of TMA's widest swizzle
 SCHEDULER_BYTES = 320  # a barrier and a number for each stage, and two more
@@ -71,6 +73,7 @@ class WgmmaConfig(Config):
     fast_accum: bool
     block_scales: bool = given(absent=False)
     out_dtype: str | None = given(absent=None)
+    weight_format: str | None = given(absent=None)
 
     # For the two products of a whole expert layer, which the `moe` family describes.
     in_layer: bool = given(absent=False)
@@ -107,7 +110,8 @@ class WgmmaConfig(Config):
         }
         tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k}"
         shown = [note for note, applies in notes.items() if applies]
-        return "_".join([self.dtype, tile, f"c{self.consumers}", f"s{self.stage_count}", *shown])
+        types = filter(None, (self.dtype, self.weight_format))
+        return "_".join([*types, tile, f"c{self.consumers}", f"s{self.stage_count}", *shown])
 
     @property
     def size(self) -> int:
@@ -116,6 +120,21 @@ class WgmmaConfig(Config):
     @property
     def output(self) -> str:
         return self.out_dtype or DTYPES[self.dtype].output
+
+    @property
+    def packed(self) -> WeightFormat | None:
+        return WEIGHT_FORMATS[self.weight_format] if self.weight_format else None
+
+    @property
+    def packed_stage(self) -> packed_stages.PackedStage | None:
+        if self.packed is None:
+            return None
+        return packed_stages.PackedStage(self.packed, self.dtype, self.tile_m, self.tile_k)
+
+    @property
+    def slice_k(self) -> int:
+        """The k of 4-bit weights that a consumer widens at once. A stage has two such or more."""
+        return RUN_CODES * (2 if self.blocks == 1 and self.tile_k >= 4 * RUN_CODES else 1)
 
     @property
     def line(self) -> int:
@@ -167,12 +186,13 @@ class WgmmaConfig(Config):
 
     @property
     def stage_bytes(self) -> int:
-        return (self.tile_m + self.parts_n * self.tile_n) * self.tile_k * self.size
+        rows_m = self.tile_m // 4 if self.weight_format else self.tile_m  # in rows of 16 bits
+        return (rows_m + self.parts_n * self.tile_n) * self.tile_k * self.size
 
     @property
     def copies_async(self) -> bool:
         """Whether the producer's threads load with cp.async, beside TMA."""
-        return self.block_scales or self.gathers
+        return self.block_scales or self.gathers or self.weight_format is not None
 
     @property
     def skips_blocks(self) -> bool:
@@ -186,7 +206,9 @@ class WgmmaConfig(Config):
 
     @property
     def stage_scale_bytes(self) -> int:
-        """The block scales of one stage, as `StageScales` in the kernel lays them out."""
+        """One stage's scales: of groups, or of blocks as `StageScales` in the kernel has them."""
+        if self.packed_stage:
+            return self.packed_stage.size_bytes
         if not self.block_scales:
             return 0
         tokens, weights = (
@@ -238,6 +260,9 @@ class WgmmaConfig(Config):
             early = min(self.tile_n, FEWEST_EARLY_TOKENS) // 4
             factors += early if self.exchange else 2 + self.tile_n // self.scale_run
         fragments = {"f32": self.tile_k + 12, "f64": 24 + 8 * self.blocks}.get(self.dtype, 0)
+        if stage := self.packed_stage:  # a stage's codes and scales, and two widened slices
+            held = self.tile_k // 16 + stage.groups * (2 + 2 * stage.format.has_zeros)
+            fragments = self.blocks * (held + self.slice_k // 2) + 8
         scheduler = 36 if self.problem == "grouped" else 28
         return block * (self.blocks + self.promotes) + factors + fragments + scheduler
 
@@ -274,7 +299,8 @@ class WgmmaConfig(Config):
     @property
     def transpose_operands(self) -> str:
         """wgmma's last two operands, which only its 16-bit forms have."""
-        return "".join(f", {int(not major)}" for major in self.k_major) if self.size == 2 else ""
+        sides = self.k_major[1:] if self.weight_format else self.k_major  # registers have none
+        return "".join(f", {int(not major)}" for major in sides) if self.size == 2 else ""
 
     @property
     def traits(self) -> dict[str, int]:
@@ -304,7 +330,12 @@ class WgmmaConfig(Config):
     @property
     def constants(self) -> dict[str, int]:
         """The C++ constants that only this family's own parts read."""
+        packed = {}
+        if stage := self.packed_stage:
+            packed = {"kWarpK": self.tile_k, "kSliceK": self.slice_k, **stage.constants(False)}
+            packed["kStageScaleBytes"] = stage.size_bytes
         return {
+            **packed,
             "kSize": self.size,
             "kStages": self.stage_count,
             "kConsumers": self.consumers,
@@ -317,6 +348,7 @@ class WgmmaConfig(Config):
             "kPartialsInStages": self.partials_in_stages,
             "kUnitDiagonal": self.diag == "unit",
             "kBlockScales": self.block_scales,
+            "kCopiesAsync": self.copies_async,
             "kSkipsBlocks": self.skips_blocks,
             "kScaleRun": self.scale_run,
             "kEarlyTokens": self.early_tokens,
@@ -330,6 +362,7 @@ class WgmmaConfig(Config):
         groups = "experts" if self.problem == "grouped" else "dense"
         common = ["base.cuh", "arguments.h", "convert.cuh", "scheduler.cuh", f"groups_{groups}.cuh"]
         common += ["epilogue.cuh", *["quantize.cuh"] * (self.block_scales or self.in_layer)]
+        common += ["stage_rows.cuh"] * (self.weight_format is not None)
         return [*(f"common/{name}" for name in common), "wgmma/parameters.h"]
 
     @property
@@ -343,14 +376,22 @@ class WgmmaConfig(Config):
             "mainloop/block_scaled" if self.block_scales else "mainloop/smem",
             "mainloop/widths",
         ]
+        if self.weight_format:
+            loop = ["wgmma", "mainloop/packed", "mainloop/widths"]
         store = "wgmma/store/staged" if self.staged_store else "common/store/direct"
         names = [
             *("barriers", "load/tma", "dynamic_scheduler", "pipeline"),
             *["load/gated"] * (self.activation is not None),
+            "consumer",
+        ]
+        later = [
             *["load/cp_async"] * self.copies_async,
-            *("producer", "consumer", "triangle", *loop),
+            *("producer", "triangle", *loop),
             *["split_k"] * (self.split_k > 1),
         ]
-        paths = [f"wgmma/{name}" for name in names]
-        paths.append("common/store/gated" if self.activation else store)
-        return [f"{path}.cuh" for path in paths]
+        return [
+            *(f"wgmma/{name}.cuh" for name in names),
+            *(packed_stages.PARTS if self.weight_format else ()),
+            *(f"wgmma/{name}.cuh" for name in later),
+            "common/store/gated.cuh" if self.activation else f"{store}.cuh",
+        ]

@@ -55,6 +55,7 @@ class Constants(NamedTuple):
 FIT = Fit(__file__, Constants)
 
 SCALING_LOSS = 0.6  # from timing six tiles with and without block scales; it is not fitted
+WIDENED_A_CLOCK = 48  # 4-bit weights, from counting the instructions; it is not fitted either
 
 # Clusters lie within one GPC of 16 or 18 multiprocessors, so larger ones leave some unused.
 _USABLE_SHARE = np.array([0, 132, 132, 117, 120, 102, 102, 102, 102]) / 132
@@ -195,7 +196,8 @@ def _step_clocks(
 ) -> Floats:
     size = DTYPES[problem.dtype].size
     row_bytes = c.tile_k * size
-    loaded_m, loaded_n = loaded[0], loaded[1] * c.first.parts_n
+    stored_share = 0.25 if c.first.weight_format else 1  # of the m side's size
+    loaded_m, loaded_n = loaded[0] * stored_share, loaded[1] * c.first.parts_n
     fetched = (loaded_m / c.cluster_n + loaded_n / c.cluster_m) * row_bytes
     arithmetic = 2 * m * n * c.tile_k / hardware.flops_per_clock(problem.dtype)
     if c.first.promotes or problem.dtype == "f64":
@@ -204,13 +206,16 @@ def _step_clocks(
         # The products of two scales, for each sum. A third consumer hides about half their time.
         run = np.where(c.exchange > 0, 4 if c.first.activation else 8, c.scale_run)
         arithmetic = arithmetic * (1 + SCALING_LOSS * 4 / run / np.where(issuers < 3, 1, 2))
+    if c.first.weight_format:
+        widening = m * c.tile_k / WIDENED_A_CLOCK / np.where(issuers < 2, 0.5, 1)
+        arithmetic = _soft_max((arithmetic, widening), 3)
     rereads = {"f32": 3, "f64": 4}.get(problem.dtype, 1) * m / 64
     inbound = (loaded_m + loaded_n) * row_bytes / fit.inbound_rate
     latency = fit.latency + fit.cluster_latency * (c.cluster_m * c.cluster_n > 1) + inbound
     limits = (
         arithmetic,
         m / 64 * row_bytes / 32 * fit.instruction_clocks / issuers,
-        (m + rereads * n) * row_bytes / fit.smem_rate,
+        (m * stored_share + rereads * n) * row_bytes / fit.smem_rate,
         fetched * askers / fit.l2_rate,
         inbound,
         latency / (c.stage_count - 1) / together,

@@ -1,10 +1,17 @@
 """What a `wgmma` kernel needs, from the PTX ISA and from how its parts fit together."""
 
 from tiletune.space.dtypes import DTYPES
+from tiletune.space.families.packed_stages import scales_are_whole_copies
 from tiletune.space.families.wgmma.config import MOST_STAGES
 from tiletune.space.families.wgmma.config import WgmmaConfig as Config
 from tiletune.space.problem import Problem
-from tiletune.space.rules import fits_shared_memory, problem_rule, rule
+from tiletune.space.rules import (
+    every_split_has_work,
+    fits_shared_memory,
+    groups_are_experts,
+    problem_rule,
+    rule,
+)
 from tiletune.space.target import Target
 from tiletune.space.workload import alignments
 
@@ -47,6 +54,24 @@ def block_scales_stand_alone(config: Config, target: Target) -> str | None:
     """They are applied as each 128 of k is added to the f32 total."""
     if config.block_scales and (config.dtype != "e4m3" or config.fast_accum or config.has_scales):
         return "block_scales goes with e4m3, and without fast_accum and has_scales"
+    return None
+
+
+@rule
+def codes_pass_through_registers(config: Config, target: Target) -> str | None:
+    """Only the m side can come from registers. Its rows of codes are one line of TMA's each."""
+    if not config.weight_format:
+        return None
+    if config.size != 2 or config.problem == "trmm" or config.k_major != (True, True):
+        return "4-bit weights are for gemm and experts in bf16 or f16, with layout rc"
+    if config.weight_format == "mxfp4" and config.dtype == "f16":
+        return "f16 lacks the range of mxfp4's scales; the family mma serves them"
+    if not config.exchange:
+        return "4-bit weights need exchange"
+    if config.cluster_n > 1:
+        return "4-bit weights are not multicast; use cluster_n=1"
+    if config.tile_k not in (64, 128, 256):
+        return f"tile_k is {config.tile_k}; with 4-bit weights it must be 64, 128 or 256"
     return None
 
 
@@ -172,31 +197,16 @@ def stages_form_a_ring(config: Config, target: Target) -> str | None:
 
 
 @problem_rule
-def groups_are_experts(config: Config, problem: Problem) -> str | None:
-    """One tensor map must describe all the weights."""
-    if problem.sizes:
-        return f"serves experts that share n and k, not a list of {len(problem.sizes)} sizes"
-    return None
-
-
-@problem_rule
 def tma_can_address(config: Config, problem: Problem) -> str | None:
     """Every row that TMA reads or writes starts at a multiple of 16 bytes."""
     left, right, output = alignments(problem)
+    right = left if config.weight_format else right  # a row of codes is whole runs of 16 bytes
     first, second = (right, left) if config.exchange else (left, right)
     narrowest = first if config.dtype == "f32" else min(first, second)  # f32 copies the other
     if narrowest * config.size < 16:
         return f"an operand's rows are aligned to {narrowest * config.size} bytes; TMA needs 16"
     if config.staged_store and output < 8:
         return f"D's rows are aligned to {2 * output} bytes; a staged store needs 16"
-    return None
-
-
-@problem_rule
-def every_split_has_work(config: Config, problem: Problem) -> str | None:
-    """A block without a step would contribute sums that were never set."""
-    if problem.k <= (config.split_k - 1) * config.tile_k:
-        return f"k is {problem.k}, too short for {config.split_k} parts of {config.tile_k}"
     return None
 
 
@@ -213,6 +223,7 @@ RULES = (
     type_is_served,
     fp8_is_k_major,
     block_scales_stand_alone,
+    codes_pass_through_registers,
     triangle_is_on_the_m_side,
     consumers_share_the_rows,
     width_is_an_instruction,
@@ -226,6 +237,7 @@ RULES = (
     fits_shared_memory,
     groups_are_experts,
     tma_can_address,
+    scales_are_whole_copies,
     every_split_has_work,
     stages_differ_from_automatic,
 )

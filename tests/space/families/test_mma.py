@@ -1,4 +1,6 @@
-"""Which problems go to `mma`, and that what its rules accept builds for each of its targets."""
+"""Which problems go to `mma`, and that the kernels for 4-bit weights build for each target."""
+
+from dataclasses import replace
 
 import pytest
 
@@ -15,14 +17,21 @@ GPT_OSS = Problem.moe(16, 2880, 2880, 32, 4, activation="swiglu_oai", weight_for
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ["sm80", "sm86", "sm89", "sm90", "sm120"])
+@pytest.mark.parametrize("arch", ["sm80", "sm86", "sm89", "sm120"])
 def test_it_takes_what_no_other_family_serves(arch):
     target, layer = TARGETS[arch], Problem.moe(16, 2048, 768, 128, 8)
-    for problem in (DECODE, GPT_OSS, *[layer] * (arch != "sm90")):
+    for problem in (DECODE, GPT_OSS, layer):
         (space,) = legal_spaces(problem, target)
         assert space.family.name == "mma"
         assert max(kernel.smem_bytes for kernel in space.kernels) <= target.smem_bytes
     assert legal_spaces(Problem.gemm(16, 256, 256), target)[0].family.name != "mma"
+
+
+@pytest.mark.slow
+def test_hopper_has_its_own_kernels_but_for_mxfp4_with_f16():
+    problems = (DECODE, GPT_OSS, replace(GPT_OSS, dtype="f16"))
+    families = [legal_spaces(each, TARGETS["sm90"])[0].family.name for each in problems]
+    assert families == ["wgmma", "moe", "mma"]
 
 
 @pytest.mark.parametrize(
@@ -53,13 +62,15 @@ def test_traffic_counts_half_a_byte_for_a_weight_and_its_share_of_a_scale():
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize("arch", ["sm80", "sm86", "sm89"])
+@pytest.mark.parametrize("arch", ["sm80", "sm86", "sm89", "sm90"])
 def test_the_models_favourites_build_without_spills(arch):
     target, prefill = TARGETS[arch], Problem.gemm(1024, 6144, 4096, weight_format="uint4g64")
     for problem in (DECODE, prefill, GPT_OSS, Problem.experts(8192, 1536, 2048, 16)):
-        config = rank(legal_spaces(problem, target, ["mma"]), target.typical, 1)[0].config
-        assert (config.output_tile[0] <= 16) == (problem.m <= 16)
-        source = render(FAMILIES["mma"], [config])
+        spaces = legal_spaces(problem, target, [] if arch == "sm90" else ["mma"])
+        config = rank(spaces, target.typical, 1)[0].config
+        assert config.tile_n <= 16 or problem.m > 16
+        source = render(FAMILIES[config.family], [config])
         compiled = nvrtc.compile_cubin(source, nvrtc.flags(target.capability))
         assert compiled.binary, compiled.log
+        assert "serialized" not in compiled.log
         assert nvcc.resources(compiled.log, config.kernel_name)[1] == 0

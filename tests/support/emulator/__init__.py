@@ -1,4 +1,4 @@
-"""A GPU's stand-in, on which the runner verifies `mma` kernels through their own launcher.
+"""A GPU's stand-in, on which the runner verifies our kernels through their own launchers.
 
 It shows that a kernel's indices, barriers and arithmetic are right by the PTX ISA's description.
 It says nothing of speed, or of what ptxas and the hardware do.
@@ -60,10 +60,8 @@ class Emulator:
         files = (Path(kernels.__file__).with_name(name) for name in kernels.SOURCES)
         self.support = Support(build("".join(map(Path.read_text, files)), folder / "support.so"))
         self.stream, self.cublas = self.support.stream, None
-        exported = "#pragma GCC visibility push(default)\n" + (HERE / "driver.cu").read_text()
-        driver = self._host_library(exported, "driver.so")
-        launcher = render_launcher(FAMILIES["mma"].launcher).replace("libcuda.so.1", driver)
-        self.launcher = self._host_library(launcher, "launcher.so")
+        driver = "".join((HERE / name).read_text() for name in ("tensor_map.h", "driver.cu"))
+        self.driver = self._host_library(f"#pragma GCC visibility push(default)\n{driver}")
         for module in (bench, layer, verify):
             monkeypatch.setattr(module, "Memory", Memory)
         monkeypatch.setattr(verify, "Graph", lambda _, enqueue: SimpleNamespace(replay=enqueue))
@@ -71,15 +69,21 @@ class Emulator:
         monkeypatch.setattr(bench, "vendor_routines", lambda *_: {})
 
     def kernel(self, config, edit=lambda source: source):
-        source = edit(render(FAMILIES["mma"], [config]))
+        family = FAMILIES[config.family]
+        source = edit(render(family, [config]))
+        launcher = render_launcher(family.launcher).replace("libcuda.so.1", self.driver)
         image = self.folder / f"{config.kernel_name}_{hash(source):x}"
         if not image.exists():
             image.write_text(str(build(source, image.with_suffix(".so"))))
-        artifact = Artifact(config.kernel_name, "", self.launcher, None, None, 0.0, str(image))
+        artifact = Artifact(
+            config.kernel_name, "", self._host_library(launcher), 0, 0, 0.0, str(image)
+        )
         return Kernel(artifact, config.launch_options)
 
-    def _host_library(self, source, name):
-        compiled = nvcc.compile_library(find_toolchain(80), source, 80, ProcessGroup())
-        assert compiled.binary, compiled.log
-        (self.folder / name).write_bytes(compiled.binary)
-        return str(self.folder / name)
+    def _host_library(self, source):
+        library = self.folder / f"host_{hash(source):x}.so"
+        if not library.exists():
+            compiled = nvcc.compile_library(find_toolchain(80), source, 80, ProcessGroup())
+            assert compiled.binary, compiled.log
+            library.write_bytes(compiled.binary)
+        return str(library)

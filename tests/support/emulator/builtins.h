@@ -1,6 +1,5 @@
 // CUDA C++'s keywords and built-in functions, as far as our kernels use them.
 
-#define __CUDA_ARCH__ 800
 #define __host__
 #define __device__
 #define __global__
@@ -8,6 +7,7 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __cvta_generic_to_shared(pointer) ((const char *)(pointer) - smem)
+#define __cvta_shared_to_generic(address) static_cast<void *>(smem + (address))
 #define __logf logf
 #define __cosf cosf
 #define __expf expf
@@ -16,6 +16,9 @@ using std::isfinite, std::isinf, std::isnan;
 
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
+};
+struct alignas(8) uint2 {
+  unsigned x, y;
 };
 struct alignas(16) float4 {
   float x, y, z, w;
@@ -34,10 +37,13 @@ inline double __dsub_rn(double a, double b) { return a - b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline void __nanosleep(unsigned) {}
+inline void __syncwarp() { emulator::exchange(0); }
 inline void __syncthreads() { emulator::pause(emulator::kAtBarrier); }
 
 template <class T>
 T atomicAdd(T *at, std::type_identity_t<T> more) { return std::exchange(*at, *at + more); }
+template <class T>
+T atomicCAS(T *at, T expected, T other) { return std::exchange(*at, *at == expected ? other : *at); }
 template <class T>
 T atomicMax(T *at, T other) { return std::exchange(*at, max(*at, other)); }
 
@@ -68,3 +74,5 @@ T __reduce_add_sync(unsigned, T value) {
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
   return __reduce_add_sync(mask, unsigned(vote) << emulator::lane());
 }
+
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }

@@ -45,9 +45,27 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute, int smem_
   return function->most_smem_bytes = smem_bytes, CUDA_SUCCESS;
 }
 
-// It refuses launch attributes, since sm80 has neither clusters nor dependent launch.
+CUresult cuTensorMapEncodeTiled(CUtensorMap *into, CUtensorMapDataType type, cuuint32_t rank, void *data,
+                                const cuuint64_t *extents, const cuuint64_t *strides,
+                                const cuuint32_t *box, const cuuint32_t *, CUtensorMapInterleave,
+                                CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
+                                CUtensorMapFloatOOBfill) {
+  EmulatedMap map = {static_cast<const char *>(data), {1ull << type}};
+  map.swizzle_bytes = 16 << swizzle;
+  bool legal = uintptr_t(data) % 16 == 0 && box[0] * map.strides[0] == map.swizzle_bytes;
+  for (unsigned axis = 0; axis < rank; ++axis) {
+    map.extents[axis] = extents[axis], map.box[axis] = box[axis];
+    if (axis) map.strides[axis] = strides[axis - 1];
+    legal &= extents[axis] && box[axis] && box[axis] <= 256 && (!axis || map.strides[axis] % 16 == 0);
+  }
+  memcpy(into, &map, sizeof map);
+  return legal ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+// Kernels run one after another, also under dependent launch. There are no clusters.
 CUresult cuLaunchKernelEx(const CUlaunchConfig *grid, CUfunction function, void **arguments, void **) {
-  if (!grid->gridDimX || grid->numAttrs || grid->sharedMemBytes > function->most_smem_bytes) {
+  bool clustered = grid->numAttrs && grid->attrs[0].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  if (!grid->gridDimX || clustered || grid->sharedMemBytes > function->most_smem_bytes) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   const char *fault = function->emulate(function->kernel, arguments[0], grid->gridDimX, 1,

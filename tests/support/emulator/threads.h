@@ -1,17 +1,21 @@
 // A CUDA grid on one CPU thread. Blocks run one after another, and each of their threads is a fiber.
 //
-// A warp runs as far as it can, up to the next __syncthreads, before another starts; and alternate
+// A warp runs as far as it can, up to a barrier that holds it, before another starts; and alternate
 // blocks take their warps in opposite orders. So a missing barrier gives a wrong result.
 
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <ctime>
 #include <deque>
+#include <functional>
+#include <map>
 #include <numeric>
+#include <span>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -20,11 +24,11 @@ struct Index {
   unsigned x, y;
 };
 static Index threadIdx, blockIdx, blockDim, gridDim;
-alignas(128) static char smem[256 << 10];
+alignas(1024) static char smem[256 << 10];
 
 namespace emulator {
 
-enum State { kReady, kInWarpOperation, kAtBarrier, kDone };
+enum State { kReady, kInWarpOperation, kAtBarrier, kPolling, kDone, kStates };
 
 struct Copy {
   char *to;
@@ -37,6 +41,7 @@ struct Thread {
   State state;
   unsigned operations;
   std::deque<std::vector<Copy>> groups;  // the last is not yet committed
+  std::deque<std::vector<std::function<void()>>> products;  // of wgmma, likewise
   alignas(16) char stack[32 << 10];
 };
 
@@ -46,6 +51,7 @@ static void (*kernel)(const void *);
 static const void *parameters;
 static const char *fault;
 static unsigned smem_bytes;
+static unsigned long progress;
 
 inline Thread &self() { return threads[threadIdx.x]; }
 inline unsigned lane() { return threadIdx.x % 32; }
@@ -87,28 +93,37 @@ __attribute__((noinline)) static void create(unsigned thread) {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-// Returns whether some of its threads wait at a barrier.
-static bool run_warp(unsigned first) {
-  for (;;) {
-    unsigned counts[4] = {};
+// Runs a warp until each of its threads has ended, or waits for another warp.
+static void run_warp(unsigned first) {
+  for (bool polls = true; !fault; polls = false) {
+    unsigned counts[kStates] = {};
     for (unsigned i = first; i < first + 32 && !fault; ++i) {
-      if (threads[i].state != kDone) resume(i);
+      if (threads[i].state == kReady) ++progress;
+      if (threads[i].state == kReady || (polls && threads[i].state == kPolling)) resume(i);
       ++counts[threads[i].state];
     }
-    if (fault || !counts[kInWarpOperation]) return counts[kAtBarrier];
-    if (counts[kInWarpOperation] < 32) return fault = "only a part of a warp reached an operation";
+    if (counts[kInWarpOperation] < 32) return;
+    for (unsigned i = first; i < first + 32; ++i) threads[i].state = kReady;
   }
 }
 
 static void run_block() {
+  std::span block(threads, blockDim.x);
   memset(smem, 0xFF, smem_bytes);
-  for (unsigned i = 0; i < blockDim.x; ++i) {
-    threads[i].state = kReady, threads[i].operations = 0, threads[i].groups.assign(1, {});
+  for (Thread &thread : block) {
+    thread.state = kReady, thread.operations = 0;
+    thread.groups.assign(1, {}), thread.products.assign(1, {});
   }
-  for (bool waiting = true; waiting && !fault;) {
-    waiting = false;
-    for (unsigned i = 0; i < blockDim.x && !fault; i += 32) {
-      waiting |= run_warp(blockIdx.x % 2 ? blockDim.x - 32 - i : i);
+  while (!fault) {
+    unsigned long before = progress;
+    for (unsigned i = 0; i < blockDim.x; i += 32) run_warp(blockIdx.x % 2 ? blockDim.x - 32 - i : i);
+    unsigned counts[kStates] = {};
+    for (Thread &thread : block) ++counts[thread.state];
+    if (counts[kDone] == blockDim.x) return;
+    if (counts[kDone] + counts[kAtBarrier] == blockDim.x) {
+      for (Thread &thread : block) thread.state = thread.state == kDone ? kDone : kReady;
+    } else if (progress == before && !fault) {
+      fault = "its threads wait for each other";
     }
   }
 }

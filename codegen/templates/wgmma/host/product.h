@@ -45,6 +45,7 @@ class ProductKernel {
     Job job;
     job.a = {p.a, p.m, p.lda, call.stride_a, info.grouped ? 1 : planes};
     job.b = {p.b, p.n, p.ldb, call.stride_b, planes};
+    job.b.packed = info.packed;
     (info.exchange ? job.b : job.a).k_major = info.mma_a_k_major;
     (info.exchange ? job.a : job.b).k_major = info.mma_b_k_major;
     if (info.block_scales) {
@@ -80,6 +81,8 @@ class ProductKernel {
     params.d = p.d, params.ldd = p.ldd, params.stride_d = call.stride_d;
     params.offsets = call.offsets, params.slot_experts = job.slot_experts;
     params.scales_m = mma_a.scales, params.scales_n = mma_b.scales, params.gather = job.gather;
+    params.group_scales = static_cast<const char *>(call.group_scales_b);
+    params.zeros = static_cast<const char *>(call.zeros_b);
     if (t.gated) {
       CHECK(encode_gated(params.mma_a, t, mma_a, p.k));
     } else {

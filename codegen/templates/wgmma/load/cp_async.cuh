@@ -1,4 +1,4 @@
-// ---- Loads by cp.async: gathered tokens, and block scales --------------------------------------
+// ---- Loads by cp.async: gathered tokens, and scales --------------------------------------------
 // TMA can neither follow an index nor take any strides, so the producer's threads copy these.
 
 // Each does nothing unless it is `wanted`, and gives zeros unless it is `inside` its tensor along
@@ -41,7 +41,7 @@ struct StageScales {
 class AsyncLoader {
  public:
   DEVICE AsyncLoader(const Params &params, const Tile &tile, u32 warp)
-      : params_(params), thread_(32 * warp + lane()), k_(tile.k(0)) {
+      : params_(params), thread_(32 * warp + lane()), k_(tile.k(0)){{ ", groups_(params, tile, thread_)" if config.packed else "" }} {
     int first = kExchange ? tile.n : tile.m;
     rows_ = min((kExchange ? tile.n_end : tile.m_end) - first, StageScales::kTokens);
     auto token = [&](int row) { return row < rows_ ? params.gather.token_of(first + row) : 0; };
@@ -71,6 +71,9 @@ class AsyncLoader {
 #pragma unroll
       for (int block = 0; block < kTileK / 128; ++block) load_scales(pipeline.stage, block);
     }
+{% if config.packed %}
+    groups_.load(pipeline.group_scales(), k_);
+{% endif %}
     arrive_after_copies(pipeline.full());
     k_ += kTileK;
   }
@@ -131,4 +134,7 @@ class AsyncLoader {
   int k_, rows_;
   u32 row_starts_[kCopies];  // in vectors of 16 bytes
   const float *token_scales_[kPointers], *weight_scale_;
+{% if config.packed %}
+  GroupLoader<kThreadsHere> groups_;
+{% endif %}
 };

@@ -16,8 +16,8 @@ class GatedLoader {
 #define LOAD_BOX(options, operands)                                                             \
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"    \
                options " [%0], [%1, { %3, 0, 0, %4, %5 }], [%2]" operands ";"                   \
-               ::"r"(tile + MmaATile::offset(0, along)), "l"(map_), "r"(barrier), "r"(k + along), \
-               "r"(group_), "r"(plane_), "l"(policy) : "memory")
+               ::"r"(tile + MmaATile::offset(0, along)), "l"(map_), "r"(barrier),            \
+               "r"(MmaATile::in_map(k) + along), "r"(group_), "r"(plane_), "l"(policy) : "memory")
 #pragma unroll
     for (int along = 0; along < kTileK; along += MmaATile::kLine) {
       if (evict_first_) LOAD_BOX(".L2::cache_hint", ", %6");

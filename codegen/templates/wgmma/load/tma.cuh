@@ -31,7 +31,9 @@ template <int Rows, bool KMajor>
 struct OperandTile {
   static constexpr bool kKMajor = KMajor;
   static constexpr u32 kLine = 128 / kSize;
-  static constexpr u32 kBytes = Rows * kTileK * kSize;
+  static constexpr u32 kRowBytes = kTileK * kSize, kBytes = Rows * kRowBytes;
+
+  static DEVICE int in_map(int k) { return k; }
 
   static DEVICE u32 offset(u32 row, u32 k) {
     u32 line = KMajor ? k / kLine * Rows + row : row / kLine * kTileK + k;
@@ -47,12 +49,22 @@ struct OperandTile {
   }
 };
 
+{% if config.packed %}
+// A tile of 4-bit codes. Each row is one line, and the tensor map counts bytes.
+using MmaARows = StageRows<0, kTileM, kTileK / 2>;
+struct MmaATile : MmaARows {
+  static constexpr u32 kLine = kTileK, kBytes = kTileM * kRowBytes;
+
+  static DEVICE int in_map(int k) { return k / 2; }
+};
+{% else %}
 using MmaATile = OperandTile<kTileM, kMmaAKMajor>;
+{% endif %}
 using MmaBTile = OperandTile<kTileN, kMmaBKMajor>;
 
 // This block's part in loading an operand for one output tile. Blocks side by side along n need
 // the same mma_a, and the other way round; each fetches its share for all of them.
-template <bool IsMmaA>
+template <class Layout, bool IsMmaA>
 class TmaLoader {
  public:
   // TMA takes about 20 cycles to fill one row outside the tensor with zeros, far longer than to
@@ -68,7 +80,7 @@ class TmaLoader {
       if (rows - part_ < share) map_ = &edge;
       idle_ = rows <= part_;
     }
-    bytes = rows * kTileK * kSize;
+    bytes = rows * Layout::kRowBytes;
   }
 
   u32 bytes;  // that arrive for one tile of the operand, from all blocks that load it
@@ -80,7 +92,7 @@ class TmaLoader {
 #pragma unroll
     for (u32 along = 0; along < (kKMajor ? kTileK : kRows); along += Layout::kLine) {
       u32 to = tile + (kKMajor ? Layout::offset(0, along) : Layout::offset(along, 0)) + part_ * 128;
-      load_box<kReceivers>(*map_, to, barrier, (kKMajor ? k : first_) + along,
+      load_box<kReceivers>(*map_, to, barrier, (kKMajor ? Layout::in_map(k) : first_) + along,
                          (kKMajor ? first_ : k) + part_, plane_ + part, receivers, evict_first_);
     }
   }
@@ -91,7 +103,6 @@ class TmaLoader {
   static constexpr bool kKMajor = IsMmaA ? kMmaAKMajor : kMmaBKMajor;
   static constexpr bool kClips =
       kKMajor && !(kGrouped && IsMmaA != kExchange);  // experts start anywhere
-  using Layout = OperandTile<kRows, kKMajor>;
 
   const TensorMap *map_;
   int first_, plane_, part_;

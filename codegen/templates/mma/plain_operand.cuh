@@ -1,15 +1,16 @@
 // ---- mma_a in 16 bits --------------------------------------------------------------------------
 
 // Such an operand has no scales.
+template <u32 Threads>
 struct GroupLoader {
-  DEVICE GroupLoader(const Params &, const BlockTile &) {}
+  DEVICE GroupLoader(const Params &, const BlockTile &, u32) {}
   DEVICE void load(u32, int) const {}
 };
 
 // A thread's part of mma_a for one step of 16 along k.
 class MmaARegisters {
  public:
-  DEVICE void read(u32 stage, const WarpPosition &position, int step) {
+  DEVICE void read(u32 stage, u32, const WarpPosition &position, int step) {
     u32 chunk = position.k_part * kWarpSteps * 2 + lane() / 16;
     u32 from = stage + MmaARows::offset(16 * position.warp + lane() % 16, chunk, 2 * step);
 #pragma unroll

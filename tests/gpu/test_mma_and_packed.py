@@ -1,4 +1,4 @@
-"""`mma` kernels on any GPU from sm80 on, and cuBLAS on widened weights as their baseline."""
+"""`mma`, every family's 4-bit kernels, and cuBLAS on widened weights as their baseline."""
 
 import os
 
@@ -14,11 +14,12 @@ pytestmark = pytest.mark.gpu
 SAMPLES = int(os.environ.get("TILETUNE_TEST_SAMPLES", "2"))
 
 
+@pytest.mark.parametrize("family", ["mma", "wgmma", "moe"])
 @pytest.mark.parametrize("problem", list(mma_problems()), ids=str)
-def test_sampled_configurations_pass_all_that_a_finalist_must(problem):
-    configs = sample_configs(FAMILIES["mma"], problem, find_machine().target, SAMPLES)
+def test_sampled_configurations_pass_all_that_a_finalist_must(problem, family):
+    configs = sample_configs(FAMILIES[family], problem, find_machine().target, SAMPLES)
     if not configs:
-        pytest.skip("needs an sm80 GPU or a later one")
+        pytest.skip(f"{family} has no kernel for it on this GPU")
     kernels = open_kernels(configs)
     with bench_for(problem) as bench:
         if problem.weight_format and problem.kind != "moe":

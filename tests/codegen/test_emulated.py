@@ -1,4 +1,4 @@
-"""`mma` kernels, their launcher and the runner's reference, on an emulator of the GPU."""
+"""Our own kernels, their launchers and the runner's reference, on an emulator of the GPU."""
 
 import ctypes
 import os
@@ -21,6 +21,8 @@ pytestmark = pytest.mark.compiler
 
 MMA = FAMILIES["mma"]
 SAMPLES = int(os.environ.get("TILETUNE_TEST_SAMPLES", "1"))
+EMULATED_ON_HOPPER = {"cluster_m": (1,), "cluster_n": (1,), "split_k": (1,)}
+EMULATED_ON_HOPPER |= {"staged_store": (False,), "persistent": (0, 1)}
 E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
@@ -31,8 +33,30 @@ def emulator(tmp_path_factory):
 
 
 @pytest.mark.parametrize("problem", list(mma_problems()), ids=str)
-def test_sampled_configurations_are_right(emulator, problem):
-    configs = sample_configs(MMA, problem, TARGETS["sm80"], SAMPLES)
+def test_sampled_mma_configurations_are_right(emulator, problem):
+    assert_right(emulator, problem, sample_configs(MMA, problem, TARGETS["sm80"], SAMPLES))
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem.gemm(75, 136, 264, bias=True),  # these two are known to be right on a GPU,
+        Problem.moe(3, 104, 72, 7, 3),  # so they test the emulator
+        Problem.gemm(19, 200, 1152, dtype="f16", bias=True, weight_format="uint4g128"),
+        Problem.gemm(70, 136, 576, weight_format="int4g64"),
+        Problem.experts(90, 72, 288, 5, weight_format="mxfp4"),
+        Problem.moe(2, 160, 96, 6, 4, weight_format="mxfp4", activation="swiglu_oai", bias=True),
+        Problem.moe(40, 288, 96, 6, 2, weight_format="uint4g32", dtype="f16"),
+    ],
+    ids=str,
+)
+def test_sampled_hopper_configurations_are_right(emulator, problem):
+    family = FAMILIES["moe" if problem.kind == "moe" else "wgmma"]
+    configs = sample_configs(family, problem, TARGETS["sm90"], SAMPLES, EMULATED_ON_HOPPER)
+    assert_right(emulator, problem, configs)
+
+
+def assert_right(emulator, problem, configs):
     assert configs
     with closing(Bench(emulator, problem)) as bench:
         for config in configs:
@@ -42,24 +66,24 @@ def test_sampled_configurations_are_right(emulator, problem):
                 assert result.ok, f"{config.key}: {result.message}"
 
 
-@pytest.mark.parametrize(
-    ("right", "wrong"),
-    [
-        ("await_copies<kStages - 2>();", "await_copies<kStages - 1>();"),
-        ("__syncthreads();\n        loader.load_next", "loader.load_next"),
-        ("__syncthreads();\n  if (!position.k_part) add", "if (!position.k_part) add"),
-        ("chunk ^ swizzle ^", "chunk ^"),
-        ("bool exists = group < params_.k / kGroup;", "bool exists = true;"),
-    ],
-    ids=["wait", "stage barrier", "reduction barrier", "bank conflict", "read beyond the scales"],
-)
-def test_the_emulator_finds_a_planted_defect(emulator, right, wrong):
+DEFECTS = {
+    "wait": ("mma", "await_copies<kStages - 2>();", "await_copies<kStages - 1>();"),
+    "stage barrier": ("mma", "__syncthreads();\n        loader.load_next", "loader.load_next"),
+    "sums' barrier": ("mma", "__syncthreads();\n  if (!position.k_part)", "if (!position.k_part)"),
+    "bank conflict": ("mma", "chunk ^ swizzle ^", "chunk ^"),
+    "read beyond the scales": ("mma", "= group < params_.k / kGroup;", "= true;"),
+    "early release": ("wgmma", "mma_wait<1>();", "mma_wait<2>();"),
+}
+
+
+@pytest.mark.parametrize(("family", "right", "wrong"), DEFECTS.values(), ids=DEFECTS)
+def test_the_emulator_finds_a_planted_defect(emulator, family, right, wrong):
     def planted(source):
         assert source.count(right) == 1
         return source.replace(right, wrong)
 
-    keys = {"weight_format": "int4g32", "tile": "32x16x128", "warps_k": 2, "stages": 3}
-    config, _ = parse_config({"family": "mma", **keys})
+    keys = {"tile": "32x16x128", "warps_k": 2} if family == "mma" else {"tile": "64x16x128"}
+    config, _ = parse_config({"family": family, "weight_format": "int4g32", "stages": 3, **keys})
     with closing(Bench(emulator, Problem.gemm(19, 72, 672, weight_format="int4g32"))) as bench:
         assert bench.verify(bench.bind(emulator.kernel(config))).ok
         assert not bench.verify(bench.bind(emulator.kernel(config, planted))).ok

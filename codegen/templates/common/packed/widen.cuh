@@ -5,6 +5,20 @@
 // Every code is widened exactly. If the scale then goes on the sums, the code is also divided by
 // kShrink, to less than 1, so that no product overflows where that with the scaled weight does not.
 
+// (a & mask) | b. Written out in C++, it costs a move of the mask each time.
+DEVICE u32 mask_and_merge(u32 a, u32 mask, u32 b) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 234;" : "=r"(result) : "r"(a), "r"(mask), "r"(b));
+  return result;
+}
+
+// Of pairs of 16-bit numbers. Before sm90, bf16 has neither a sum nor a product of its own.
+DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn.{{ config.dtype }}x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 constexpr u32 kBoth = 0x00010001, kSigns = 0x8000 * kBoth;
 {% if config.packed.codes == "e2m1" %}
 using Scale = unsigned char;
