@@ -38,7 +38,7 @@ Model = Annotated[
 ]
 ShapeFiles = Annotated[
     list[Path] | None,
-    _option("--shapes", "FILE", "Repeatable: a list, a TunableOp or CUTLASS file, a cuBLASLt log."),
+    _option("--shapes", "FILE", "Repeatable: a list, a recording, or another tool's file or log."),
 ]
 Tokens = Annotated[
     list[str] | None,

@@ -9,6 +9,7 @@ from typing import Any
 
 from tiletune import limits
 from tiletune.errors import TiletuneError, require_choice
+from tiletune.formats.recording import find_recordings
 from tiletune.inputs import model
 from tiletune.inputs.coverage import Coverage
 from tiletune.inputs.entry import Entry, Skip
@@ -23,6 +24,7 @@ from tiletune.space.weight_formats import WEIGHT_FORMATS
 DEFAULT_TOKENS = (1, 16, 128, 1024)
 _MOST_NAMES = 4
 _UNQUANTIZED = "none"  # as a weight format
+_NOTE = "  Note: "
 _FP8_OPTIONS = ("scales", "fast_accum", "out_dtype")
 _KINDS_WITH: dict[str, tuple[str, ...]] = {"bias": ("gemm", "moe"), "beta": ("gemm", "grouped")}
 _KINDS_WITH |= {"alpha": PRODUCT_KINDS, "layout": PRODUCT_KINDS}
@@ -72,22 +74,40 @@ class Reading:
 
 
 def read_problems(paths: Sequence[Path], choices: Choices | None = None) -> Reading:
-    """Read files of any known format. A folder stands for its `config.json`.
+    """Read files of any known format. A folder stands for its recordings or its `config.json`.
 
     Raises:
         TiletuneError: A file is unreadable, ambiguous or too large, or lists nothing.
     """
     choices, reading = choices or Choices(), Reading()
-    files = (_read_file(path, choices, reading, several=len(paths) > 1) for path in paths)
+    files = (_read_path(path, choices, reading, several=len(paths) > 1) for path in paths)
     problems = _merged(chain.from_iterable(files))
     if choices.expert_counts is not None:
         problems = _merged(ExpertCounts(choices.expert_counts).fit(problems, choices.sharding.ep))
     return replace(reading, problems=problems)
 
 
+def _read_path(path: Path, choices: Choices, reading: Reading, several: bool) -> Iterator[Problem]:
+    if not path.is_dir():
+        yield from _read_file(path, choices, reading, several)
+    elif recordings := find_recordings(path):
+        parts = Reading(skipped=reading.skipped)
+        for file in recordings:
+            yield from _read_file(file, choices, parts, several=True)
+        count = f"{len(recordings)} process{'es' if len(recordings) > 1 else ''}"
+        reading.notes.append(f"Read {path} as an engine's recording, from {count}.")
+        reading.notes += dict.fromkeys(note for note in parts.notes if note.startswith(_NOTE))
+    elif (path / "config.json").exists():
+        yield from _read_file(path / "config.json", choices, reading, several)
+    else:
+        raise TiletuneError(
+            f"{path}: the folder has no config.json and no recording; give a model's folder, or "
+            f"one that vLLM has served with as TILETUNE_RECORD"
+        )
+
+
 def _read_file(path: Path, choices: Choices, reading: Reading, several: bool) -> Iterator[Problem]:
     """The file's problems. Its skips and notes are added to `reading`."""
-    path = path / "config.json" if path.is_dir() else path
     with located(path):
         source, coverage = Source(path), Coverage(path)
         name, entries = read_entries(source, choices.sharding, bool(choices.tokens))
@@ -99,7 +119,7 @@ def _read_file(path: Path, choices: Choices, reading: Reading, several: bool) ->
                 yield found
     if name == model.NAME:
         reading.models.append(replace(coverage, is_upper_bound=source.has_unknown_weights))
-    reading.notes += [f"Read {path} as {name}.", *(f"  Note: {note}." for note in source.notes)]
+    reading.notes += [f"Read {path} as {name}.", *(f"{_NOTE}{note}." for note in source.notes)]
 
 
 def _problems(

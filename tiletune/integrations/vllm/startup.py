@@ -1,0 +1,156 @@
+"""What a worker does once its model is loaded: find, check, time, agree, and redirect."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from tiletune import __version__
+from tiletune.errors import TiletuneError
+from tiletune.integrations.vllm.comparison import Comparison
+from tiletune.integrations.vllm.log import explain, log_inactive, logger
+from tiletune.integrations.vllm.recorder import Recorder
+from tiletune.integrations.vllm.router import Router
+from tiletune.integrations.vllm.site import Unsupported
+from tiletune.integrations.vllm.summary import describe_left, describe_routes
+from tiletune.integrations.vllm.timing import Timing
+from tiletune.integrations.vllm.timing_cache import TimingCache
+from tiletune.serving.bundle import MANIFEST_FILE, check_bundle, is_bundle
+from tiletune.serving.dispatcher import Dispatcher
+
+if TYPE_CHECKING:
+    from tiletune.integrations.vllm.engine import Engine
+
+
+@dataclass
+class Findings:
+    """What one rank tells the others.
+
+    Attributes:
+        bundle_digest: Identifies the bundle's files; empty without a bundle.
+        timings: For each key, by m.
+        left: The reason for each layer that stays with vLLM.
+    """
+
+    failure: str | None = None
+    bundle_digest: str = ""
+    timings: dict[str, dict[int, Timing]] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
+
+
+def start(engine: Engine, bundle: Path | None, recording: Path | None) -> list[Router]:
+    """Returns the routers of all the layers that the plug-in understands.
+
+    If any rank fails, one message says why, and no rank's model is changed.
+    """
+    started, findings = time.monotonic(), Findings()
+    try:
+        with torch.no_grad():
+            recorder, routers = _examine(engine, bundle, recording, findings)
+    except Exception as error:
+        findings.failure = explain(error)
+    agreed = _agree(engine.gather(findings))
+    if agreed.failure:
+        if engine.is_first_rank:
+            log_inactive(agreed.failure)
+        return []
+
+    for router in routers:
+        router.sites = [site for site in router.sites if site.name not in agreed.left]
+        router.timings = agreed.timings.get(router.key, {})
+    routers = [router for router in routers if router.sites]
+    taken = [router for router in routers if any(map(router.route, router.sizes))]
+    # A layer that gains at no size is not touched, and so costs nothing.
+    redirected = [(site, each) for each in (routers if recorder else taken) for site in each.sites]
+    for site, router in redirected:
+        site.install(router)
+    if traced := [(site.name, site.key) for site, _ in redirected if site.is_traced]:
+        engine.separate_compile_cache(_digest(repr((__version__, traced)).encode()))
+    if recorder:
+        recorder.start()
+
+    if engine.is_first_rank:
+        total = sum(len(router.sites) for router in routers) + len(agreed.left)
+        lines = []
+        if recorder:
+            lines += [f"recording {len(redirected)} of {total} layers into {recording}"]
+        if bundle:
+            count, seconds = sum(len(router.sites) for router in taken), time.monotonic() - started
+            lines += [f"{bundle} takes {count} of {total} layers, chosen in {seconds:.1f} s"]
+            lines += map(describe_routes, routers)
+        for line in (*lines, *describe_left(agreed.left)):
+            logger.info("tiletune: %s", line)
+    return routers
+
+
+def _examine(
+    engine: Engine, bundle: Path | None, recording: Path | None, findings: Findings
+) -> tuple[Recorder | None, list[Router]]:
+    """Fills in this rank's findings, and leaves the model as it was."""
+    engine.require_supported()
+    dispatcher = None
+    if bundle:
+        dispatcher, findings.bundle_digest = open_bundle(bundle)
+    recorder = Recorder(recording) if recording else None
+    groups = defaultdict(list)
+    sites, findings.left = engine.find_sites()
+    for site in sites:
+        groups[site.key].append(site)
+    routers = [
+        Router(group, engine.head_sizes if group[0].is_head else engine.sizes, engine.device)
+        for group in groups.values()
+    ]
+    if recorder:
+        recorder.watch(routers)
+
+    environment = f"{__version__} {findings.bundle_digest} {engine.environment}"
+    cache = TimingCache(engine.cache_folder, environment)
+    comparison = Comparison(engine.device, engine.step_context)
+    for router in routers:
+        router.dispatcher = dispatcher
+        # In a graph the first layer runs the others' calls, so they stand or fall together.
+        try:
+            comparison.check(router)
+            findings.timings[router.key] = comparison.timings(router, cache)
+        except Unsupported as reason:
+            findings.left |= {site.name: str(reason) for site in router.sites}
+    return recorder, routers
+
+
+def open_bundle(folder: Path) -> tuple[Dispatcher, str]:
+    """A checked bundle, and the hash of its manifest, which covers all its files."""
+    if not is_bundle(folder):
+        fault = "holds no bundle" if folder.exists() else "does not exist"
+        raise TiletuneError(
+            f"TILETUNE_BUNDLE is {folder}, which {fault}; run `tune export DIR --format bundle`, "
+            f"and set it to DIR/bundle"
+        )
+    check_bundle(folder)
+    with warnings.catch_warnings(record=True, action="always") as notes:
+        dispatcher = Dispatcher(folder)
+    for note in dict.fromkeys(str(note.message) for note in notes):
+        logger.warning("tiletune: %s.", note)
+    return dispatcher, _digest((folder / MANIFEST_FILE).read_bytes())
+
+
+def _agree(ranks: list[Findings]) -> Findings:
+    """Every rank must choose alike: if their routers round differently, so may their experts."""
+    failure = next((rank.failure for rank in ranks if rank.failure), None)
+    if not failure and len({rank.bundle_digest for rank in ranks}) > 1:
+        failure = "the ranks have different bundles; copy the same one to every host"
+    agreed = Findings(failure)
+    for rank in reversed(ranks):  # the first rank that has a layer decides
+        agreed.timings |= rank.timings
+        agreed.left |= rank.left
+    return agreed
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,0 +1,84 @@
+"""Times a bundle's kernel beside vLLM's, as the engine would run each."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import median
+from typing import NamedTuple
+
+import torch
+
+ROUNDS = 9
+_HOST_ROUNDS = 3
+_MARGIN = 0.98  # a smaller gain is within the noise of a timing
+
+Calls = Sequence[Callable[[], object]]
+
+
+class Timing(NamedTuple):
+    """One call's time on the GPU, and the time that the host takes to launch it."""
+
+    tuned_us: float
+    stock_us: float
+    tuned_host_us: float
+    stock_host_us: float
+
+    @property
+    def wins_in_graph(self) -> bool:
+        return self.tuned_us < _MARGIN * self.stock_us
+
+    @property
+    def wins_eagerly(self) -> bool:
+        """Outside a graph, the gain must also pay for a slower launch."""
+        extra_host_us = max(self.tuned_host_us - self.stock_host_us, 0)
+        return self.tuned_us + extra_host_us < _MARGIN * self.stock_us
+
+
+class Timer:
+    """Replays CUDA graphs of the two sides alternately, each from a cold L2."""
+
+    def __init__(self, device: torch.device) -> None:
+        l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+        self._flush = torch.zeros(l2_bytes, dtype=torch.int32, device=device)  # four times the L2
+        self._stream = torch.cuda.Stream(device)
+
+    def compare(self, tuned: Calls, stock: Calls) -> Timing:
+        """Each side has a call for each of several layers, so that weights come from memory."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            # Eager calls come first: they compile and allocate what a capture could not.
+            host_us = [_host_us(calls) for calls in (tuned, stock)]
+            graphs = [self._capture(calls) for calls in (tuned, stock)]
+            rounds = [[self._replay(graph) for graph in graphs] for _ in range(ROUNDS)]
+            torch.cuda.synchronize()
+        tuned_us, stock_us = (
+            median(elapsed_ms() for elapsed_ms in side) * 1e3 / len(tuned)
+            for side in zip(*rounds, strict=True)
+        )
+        return Timing(tuned_us, stock_us, *host_us)
+
+    def _capture(self, calls: Calls) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            for call in calls:
+                call()
+        return graph
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> Callable[[], float]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._flush.max()  # it also keeps the GPU busy while the host launches the graph
+        start.record()
+        graph.replay()
+        end.record()
+        return partial(start.elapsed_time, end)
+
+
+def _host_us(calls: Calls) -> float:
+    seconds = []
+    for _ in range(_HOST_ROUNDS):
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        seconds.append(time.perf_counter() - start)
+        torch.cuda.synchronize()
+    return min(seconds) * 1e6 / len(calls)
