@@ -44,7 +44,10 @@ def noting(name, globals=None, *more, **options):
 builtins.__import__ = noting
 for package in (tiletune.integrations, tiletune.serving):
     for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
-        importlib.import_module(module.name)
+        try:
+            importlib.import_module(module.name)
+        except ModuleNotFoundError as error:
+            assert error.name == "vllm", error
 print(*found - sys.stdlib_module_names)
 """
 
@@ -74,4 +77,4 @@ def test_a_bundle_loads_with_pyarrow_alone_and_the_tuner_says_what_it_lacks(tmp_
 def test_the_pytorch_side_imports_only_what_the_engine_has():
     pytest.importorskip("torch")
     imported = set(output_of(IMPORTS_FOR_PYTORCH).split())
-    assert imported - {"transformers"} == {"tiletune", "pyarrow", "torch"}
+    assert imported - {"transformers", "vllm"} == {"tiletune", "pyarrow", "torch"}
