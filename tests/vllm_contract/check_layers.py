@@ -1,10 +1,27 @@
 """Real vLLM layers: recorded, served from a bundle of what was recorded, or left alone."""
 
+from inspect import signature
+
 import numpy as np
 import pytest
-from cpu_engine import BIASED, LLAMA, MOE, STEPS, TIED, Setup, assert_same_logits, recorded, run
+from cpu_engine import (
+    BIASED,
+    LLAMA,
+    MOE,
+    STEPS,
+    TIED,
+    Setup,
+    Worker,
+    assert_same_logits,
+    recorded,
+    run,
+)
+from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.platforms import PlatformEnum, current_platform
 
 from tiletune import Problem
+from tiletune.integrations.vllm.layers.fp8_linear import BlockScaledSite, ScaledSite
 
 _GATES = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
 DYNAMIC = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": _GATES}
@@ -74,6 +91,39 @@ def test_one_compiled_graph_chooses_for_each_size(tmp_path, name):
     assert_same_logits(served, stock)
 
 
+def _take_16_bit_activations(patch):
+    """As the kernel that chooses between FlashInfer and DeepGEMM does."""
+    (kernel,) = kernels._POSSIBLE_FP8_BLOCK_KERNELS[current_platform._enum]
+    multiply = kernel.apply_block_scaled_mm
+
+    def quantize_and_multiply(self, A, B, As, Bs):
+        codes, scales = self.quant_fp8(A)
+        return multiply(self, codes, B, scales, Bs)
+
+    patch.setattr(kernel, "apply_input_quant", False)
+    patch.setattr(kernel, "apply_block_scaled_mm", quantize_and_multiply)
+
+
+def test_a_kernel_that_quantizes_for_itself_is_replaced_whole(tmp_path):
+    model, prepare = quantized(LLAMA, BLOCK), _take_16_bit_activations
+    (stock,) = run(tmp_path, Setup(model, prepare=prepare))
+    (served,) = run(tmp_path, Setup(model, "bundle", prepare=prepare))
+    assert len(served.launched) == LAYERS * len(STEPS)
+    assert_same_logits(served, stock, typical=0.12)
+
+
+@pytest.mark.parametrize(
+    ("site", "possible"),
+    [(ScaledSite, "_POSSIBLE_FP8_KERNELS"), (BlockScaledSite, "_POSSIBLE_FP8_BLOCK_KERNELS")],
+)
+def test_every_cuda_kernel_has_the_parameters_of_its_site(site, possible):
+    listed = getattr(kernels, possible)[PlatformEnum.CUDA]
+    methods = [getattr(kernel, site.method) for kernel in listed if hasattr(kernel, site.method)]
+    assert len(methods) >= 4
+    found = {tuple(signature(method).parameters) for method in methods}
+    assert found == {tuple(signature(site.redirected).parameters)}
+
+
 def test_what_the_bundle_lacks_stays_with_vllm(tmp_path):
     (stock,) = run(tmp_path, Setup(MOE))
     (served,) = run(tmp_path, Setup(MOE, "bundle", [Problem.gemm(1, 1024, 256)]))
@@ -103,8 +153,6 @@ def test_ranks_record_together_and_choose_alike(tmp_path, experts):
 
 
 def _swap_gate_and_up(patch):
-    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-
     plain = TritonExperts.apply
 
     def swapped(self, *, w1, **call):
@@ -115,8 +163,6 @@ def _swap_gate_and_up(patch):
 
 def _dispatch_all_to_all(patch):
     """Once the model is built, since a CPU has no such kernels."""
-    from cpu_engine import Worker
-
     load = Worker.load_model
 
     def load_and_dispatch(worker):

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from cpu_engine import LLAMA, STEPS, Setup, assert_same_logits, recorded, run
+from cpu_engine import LLAMA, STEPS, Setup, Worker, assert_same_logits, recorded, run
 
 from tiletune import Problem
 
@@ -60,11 +60,15 @@ def _new_parameter(patch):
     patch.setattr(linear, "_PLAIN_PRODUCTS", (Method.apply,))
 
 
-def _moved_module(patch):
-    for name in [name for name in sys.modules if name.startswith("tiletune.integrations.vllm.")]:
-        if ".layers" in name or name.endswith(".engine"):
-            patch.delitem(sys.modules, name)
-    patch.delattr("vllm.model_executor.layers.linear.LinearBase")
+def _moved_class(patch):
+    """Only once the model is built, since vLLM itself needs it for that."""
+    load = Worker.load_model
+
+    def load_and_move(worker):
+        load(worker)
+        patch.delattr("vllm.v1.worker.workspace.WorkspaceManager")
+
+    patch.setattr(Worker, "load_model", load_and_move)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +77,7 @@ def _moved_module(patch):
         ({"options": {"enable_lora": True}}, "does not support LoRA"),
         ({"prepare": _batch_invariant}, "does not support batch-invariant mode"),
         ({"prepare": _new_parameter}, "UnquantizedLinearMethod.apply takes layer, x, bias, out"),
-        ({"prepare": _moved_module}, "lacks an interface that the plug-in needs (ImportError"),
+        ({"prepare": _moved_class}, "lacks an interface that the plug-in needs (AttributeError"),
     ],
 )
 def test_one_message_says_why_nothing_is_taken(tmp_path, change, words):
@@ -85,10 +89,10 @@ def test_one_message_says_why_nothing_is_taken(tmp_path, change, words):
 
 
 def test_the_gpu_worker_has_what_the_cpu_one_stands_for():
-    from vllm.v1.worker.gpu_worker import Worker
-    from vllm.v1.worker.worker_base import WorkerBase
+    from vllm.v1.worker import gpu_worker, worker_base
 
-    assert issubclass(Worker, WorkerBase) and {"load_model", "get_model"} <= vars(Worker).keys()
+    assert issubclass(gpu_worker.Worker, worker_base.WorkerBase)
+    assert {"load_model", "get_model"} <= vars(gpu_worker.Worker).keys()
 
 
 def test_without_a_variable_vllm_imports_only_the_entry_point():

@@ -143,11 +143,11 @@ def recorded(folder: Path) -> list[Problem]:
     return list(map(Problem.from_row, rows))
 
 
-def assert_same_logits(found: Outcome, expected: Outcome):
+def assert_same_logits(found: Outcome, expected: Outcome, typical: float = 0.06):
     """Row by row. Rounding may send a few tokens to another expert, or to another fp8 value."""
     ours, theirs = np.concatenate(found.logits), np.concatenate(expected.logits)
     errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
-    assert np.quantile(errors, 0.9) < 0.06 and errors.max() < 0.3, errors
+    assert np.quantile(errors, 0.9) < typical and errors.max() < 0.3, errors
 
 
 def _run_rank(*arguments):
@@ -162,9 +162,10 @@ def _serve(folder, setup, rank, meeting):
     patch.setenv("VLLM_CACHE_ROOT", str(folder / "cache"))
     patch.setenv("TILETUNE_BUNDLE", str(setup.bundle or ""))
     patch.setenv("TILETUNE_RECORD", str(setup.record or ""))
-    handler = logging.Handler()
-    handler.emit = lambda record: log.append((record.levelname, record.getMessage()))
-    logging.getLogger("vllm.tiletune").addHandler(handler)
+    # Unlike a handler, a filter stays when vLLM configures its logging.
+    logging.getLogger("vllm.tiletune").addFilter(
+        lambda record: log.append((record.levelname, record.getMessage())) or True
+    )
 
     def timing(problem):
         return FASTER if problem.m < setup.slower_from[rank] else SLOWER

@@ -53,7 +53,8 @@ def _dense_site(name: str, layer: nn.Module, dtype: torch.dtype) -> Site:
 
 def _require_unfused(compilation: Any) -> None:
     """The compiler may put another kernel in a product's place, which we were not timed against."""
-    if compilation.mode and compilation.pass_config.fuse_gemm_comms:
+    # vLLM 0.26 has this pass, and 0.36 does not.
+    if compilation.mode and getattr(compilation.pass_config, "fuse_gemm_comms", False):
         raise Unsupported("the compiler fuses its product with communication (fuse_gemm_comms)")
     if compilation.mode and compilation.compile_sizes:
         raise Unsupported("the compiler tunes kernels of its own for it (compile_sizes)")

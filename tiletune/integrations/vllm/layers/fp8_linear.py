@@ -26,8 +26,8 @@ def fp8_site(name: str, layer: nn.Module, dtype: torch.dtype) -> Site | None:
     kernel = getattr(getattr(layer, "scheme", None) or layer.quant_method, "fp8_linear", None)
     if kernel is None:
         return None
-    weight = layer.weight
-    if weight.dtype == torch.float8_e4m3fn and weight.dim() == 2:
+    weight = getattr(layer, "weight", None)
+    if weight is not None and weight.dtype == torch.float8_e4m3fn and weight.dim() == 2:
         for kind in (BlockScaledSite, ScaledSite):
             if hasattr(kernel, kind.method):
                 return kind(name, layer, kernel, dtype)
