@@ -1,1 +1,0 @@
-import cpu_platform  # noqa: F401 - it must come before any other import of vLLM
