@@ -198,7 +198,7 @@ def test_rules_are_counted_in_the_space_that_was_searched(tmp_path, narrowed):
 
 def test_a_family_that_is_not_installed_loses_only_its_rules(tmp_path, monkeypatch):
     write_run(tmp_path, made_up_history(SMALL, ("wgmma", "cutlass2x"), trials=40))
-    for name in reversed(list(FAMILIES)):  # from the last, so that the order survives the undo
+    for name in ("mma", "cutlass2x"):  # from the last, so that the order survives the undo
         monkeypatch.delitem(FAMILIES, name)
     page = page_of(tmp_path)
     assert "cutlass2x This tiletune does not have this family" in text_of(part(page, "rules"))
