@@ -52,8 +52,9 @@ def asked(monkeypatch, tmp_path):
 def test_a_model_gives_dense_and_grouped_problems_to_one_run(asked, tmp_path):
     save(tmp_path / "config.json", SPARSE | {"vocab_size": 1024})
     words = "--model config.json --tokens 1,16 --tp 2 --ep 2 --arch sm80"
-    problems, remarks = asked(words)
     listed = read(SPARSE | {"vocab_size": 1024}, tokens=(1, 16), tp=2, ep=2).problems
+    assert asked(words)[0] == list(listed)
+    problems, remarks = asked(words.replace("sm80", "sm75"))
     assert problems == [each for each in listed if each.kind != "moe"]
     assert (
         remarks.count("Skipped")
