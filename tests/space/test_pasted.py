@@ -414,6 +414,7 @@ def test_the_branches_of_different_conditions_are_combined(second, stages):
     [
         f"const int S = 30; namespace a {{ const int S = 3; {STAGED.replace(' S>', ' ::S>')} }}",
         f"const int S = 3; struct K {{ static const int S = 30; }}; void K::f() {{ {STAGED} }}",
+        f"const int S = 30; void f() {{ for (int S : {{2}}) {{}} {{ int S; }} {STAGED} }}",
         "template <class T> constexpr int V = 3; template <> constexpr int V<float> = 30;"
         f"constexpr int S = V<float>; {STAGED}",
     ],
@@ -427,6 +428,14 @@ def test_a_name_has_the_meaning_that_the_compiler_gives_it(text):
     [
         f"int S = 3; {STAGED}",
         f"const int S = 3; void f(int S) {{ {STAGED} }}",
+        f"const int S = 3; void f(const int &S) {{ {STAGED} }}",
+        f"const int S = 3; void f() {{ int S = 4; {STAGED} }}",
+        f"const int S = 3; void f() {{ for (int S = 2; S < 5; ++S) {{ {STAGED} }} }}",
+        f"const int S = 3; void f() {{ for (int S : {{2, 4}}) {{ {STAGED} }} }}",
+        f"const int S = 3; auto f = [](int S) {{ {STAGED} }};",
+        f"const int S = 3; struct K {{ int S; {STAGED} }};",
+        f"struct K {{ const int S = 3; {STAGED} }};",
+        f"const float S = 3; {STAGED}",
         f"template <class T, int N> struct LinearCombination {{}}; using G = {gemm(rest=TAIL)};",
         gemm(rest=TAIL.replace("4>", "4, float, float, Mine>")),
         hopper().replace("float, float", "float, Mine"),

@@ -21,6 +21,7 @@ _USE = re.compile(
 )
 _MEMBER_TEMPLATE = re.compile(rb"\s*::\s*(template\s+)?\w+\s*<")
 _BRACKET = re.compile(rb"[<>;]|\([^();]*\)")
+_SPECIFIERS = ("type_qualifier", "storage_class_specifier")
 _BODIES = ("struct_specifier", "class_specifier", "namespace_definition", "function_definition")
 
 
@@ -150,7 +151,11 @@ class Source:
             case "template_declaration":
                 scope = self._open(node, scope)
                 scope.parameters = dict(map(_parameter, operands(part("parameters"))))
-            case "compound_statement" | "lambda_expression" | "else_clause":
+            case "for_statement" | "for_range_loop" | "lambda_expression":
+                scope = self._open(node, scope)
+                _hide_variable(part("declarator"), scope)
+                _hide_parameters(part("declarator"), scope)
+            case "compound_statement" | "else_clause":
                 scope = self._open(node, scope)
                 if (
                     (around := node.parent)
@@ -207,15 +212,16 @@ class Source:
     def _enter_function(self, declarator: Node | None, body: Scope) -> None:
         """Let a function's parameters, and the members of its class, hide the names outside."""
         part = declarator.child_by_field_name if declarator else lambda name: None
-        for parameter in operands(part("parameters")):
-            if (name := parameter.child_by_field_name("declarator")) and not name.children:
-                body.definitions[text_of(name)].append(Definition(None, Scope(), None, 0))
+        _hide_parameters(declarator, body)
         if (name := part("declarator")) and (owner := name.child_by_field_name("scope")):
             body.bases += [] if owner.children else [owner]
 
     def _define_constants(self, node: Node, scope: Scope) -> None:
-        words = {text_of(child) for child in node.children if child.type == "type_qualifier"}
-        if not words & {"const", "constexpr"}:
+        if not _is_constant(node):
+            if scope.parent:  # at the top, a report's sentences parse as declarations too
+                for declarator in node.children_by_field_name("declarator"):
+                    _hide_variable(declarator, scope)
+                self._mark_understood(node)
             return
         for each in (node, *node.children_by_field_name("declarator")):
             part = each.child_by_field_name
@@ -236,8 +242,34 @@ class Source:
         self.homes[name].add(home)
         home.definitions[name].append(Definition(value, body or scope, template, position))
         if value:
-            size = node.end_byte - node.start_byte
-            self._understood[position : position + size] = b"\1" * size
+            self._mark_understood(node)
+
+    def _mark_understood(self, node: Node) -> None:
+        start, end = self._offset + node.start_byte, self._offset + node.end_byte
+        self._understood[start:end] = b"\1" * (end - start)
+
+
+def _is_constant(declaration: Node) -> bool:
+    """Whether a template argument may use what it declares."""
+    words = {text_of(each) for each in declaration.children if each.type in _SPECIFIERS}
+    if "constexpr" in words:
+        return True
+    is_per_object = declaration.type == "field_declaration" and "static" not in words
+    is_real = text_of(declaration.child_by_field_name("type")) in ("float", "double")
+    return "const" in words and not (is_per_object or is_real)
+
+
+def _hide_parameters(declarator: Node | None, body: Scope) -> None:
+    for parameter in operands(declarator and declarator.child_by_field_name("parameters")):
+        _hide_variable(parameter.child_by_field_name("declarator"), body)
+
+
+def _hide_variable(declarator: Node | None, scope: Scope) -> None:
+    """Let a name whose value is known only at run time hide a constant further out."""
+    while declarator and declarator.type in ("init_declarator", "reference_declarator"):
+        declarator = next(iter(declarator.named_children), None)
+    if declarator and declarator.type in ("identifier", "field_identifier"):
+        scope.definitions[text_of(declarator)].append(Definition(None, Scope(), None, 0))
 
 
 def _parameter(node: Node) -> tuple[str, Node | None]:
