@@ -25,9 +25,17 @@ def layers(config, *fields, **options):
     return {p.name: tuple(getattr(p, f) for f in fields or ("n", "k", "weight")) for p in problems}
 
 
-def test_a_classifier_has_no_output_head():
-    classifier = DENSE | {"architectures": ["LlamaForSequenceClassification"]}
-    assert set(layers(DENSE)) - set(layers(classifier)) == {"lm_head"}
+@pytest.mark.parametrize(
+    ("name", "more", "absent"),
+    [
+        ("LlamaForSequenceClassification", {}, {"lm_head"}),
+        ("LlamaModel", {}, {"lm_head"}),
+        ("LlamaLMHeadModel", {}, set()),
+        ("ChatGLMModel", {"auto_map": {"AutoModel": "modeling.ChatGLMModel"}}, set()),
+    ],
+)
+def test_classifiers_and_embedding_models_have_no_output_head(name, more, absent):
+    assert set(layers(DENSE)) - set(layers(DENSE | {"architectures": [name]} | more)) == absent
 
 
 def test_a_dense_model():

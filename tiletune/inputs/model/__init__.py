@@ -20,6 +20,7 @@ from tiletune.inputs.source import Source
 
 NAME = "a model's configuration"
 _CLASSIFIER = re.compile("For(SequenceClassification|TokenClassification|RewardModel)")
+_BASE_MODEL = re.compile(r"\['(?!\w*(LM|Head))\w+Model'\]")  # as embedding models are saved
 
 
 def recognises(source: Source) -> bool:
@@ -38,11 +39,21 @@ def read(source: Source, sharding: Sharding) -> Iterator[Entry | Skip]:
     if any(linear.role == "cross_k" for linear in linears):
         source.note("only the decoder is read, and its cross-attention is listed with m = tokens")
     source.has_unknown_weights = len(linears) < len(found)
-    if _CLASSIFIER.search(str(settings.get("architectures"))):
-        source.note("the model is a classifier, so no lm_head is listed")
+    if reason := _why_headless(settings):
+        source.note(f"{reason}, so no lm_head is listed")
         linears = [linear for linear in linears if linear.role != "lm_head"]
     yield from list_products(linears, quantization.of, sharding)
     yield from (each for each in found if isinstance(each, Skip))
+
+
+def _why_headless(settings: Settings) -> str | None:
+    classes = str(settings.get("architectures"))
+    if _CLASSIFIER.search(classes):
+        return "the model is a classifier"
+    # With code of its own, such as ChatGLM's, a class of any name may have a head.
+    if _BASE_MODEL.fullmatch(classes) and not settings.get("auto_map"):
+        return "`architectures` names a base model"
+    return None
 
 
 def _read_weights(source: Source, settings: Settings) -> list[Linear | Skip]:
