@@ -1,5 +1,9 @@
-"""Starts vLLM on a checkpoint of `vllm_models`, in a process of its own, and measures it."""
+"""Starts vLLM on a checkpoint of `vllm_models`, in a process of its own, and measures it.
 
+Several engines may start side by side. Each then measures while all the others wait.
+"""
+
+import fcntl
 import json
 import os
 import re
@@ -10,7 +14,9 @@ import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import TextIO
 
+import pynvml
 import torch
 
 BATCHES = (1, 16, 128)
@@ -22,6 +28,7 @@ MODES = {
     "eager": {"enforce_eager": True},
 }
 _CONTEXT_TOKENS, _PROFILED_STEPS = 32, 20
+_LOCK = Path(tempfile.gettempdir(), "tiletune-vllm-benchmark.lock")
 _STOCK_PRODUCTS = re.compile(r"gemm|gemv|nvjet|splitk|scaled_mm|fused_moe_kernel", re.I)
 _ATTENTION = re.compile(r"flash|attn|attention", re.I)  # their names mention CUTLASS's GEMM types
 _VARIABLES = {
@@ -29,7 +36,8 @@ _VARIABLES = {
     **{"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"},
     **{"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
     **{"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"},
-    **{"TILETUNE_BUNDLE": "", "TILETUNE_RECORD": ""},
+    **{"TILETUNE_BUNDLE": "", "TILETUNE_RECORD": "", "OMP_NUM_THREADS": "2"},
+    "VLLM_DEEP_GEMM_WARMUP": "skip",  # the kernels that the steps need are compiled as they run
 }
 
 
@@ -53,9 +61,10 @@ def measure(checkpoint: Path, mode: str, **variables: object) -> dict:
     return json.loads(found) | {"log": done.stdout}
 
 
-def _measure_here(checkpoint: Path, mode: str) -> dict:
+def _measure_here(checkpoint: Path, mode: str, lock: TextIO) -> dict:
     from vllm import LLM
 
+    fcntl.flock(lock, fcntl.LOCK_SH)
     started = time.monotonic()
     llm = LLM(
         str(checkpoint),
@@ -64,21 +73,31 @@ def _measure_here(checkpoint: Path, mode: str) -> dict:
         max_num_batched_tokens=PREFILL_TOKENS,
         max_num_seqs=max(BATCHES),
         kv_cache_memory_bytes=1 << 30,
+        gpu_memory_utilization=0.1,  # only what must be free at the start
         enable_prefix_caching=False,
         async_scheduling=False,
         **MODES[mode],
     )
     found = {"start_s": time.monotonic() - started, "logit_error": _logit_error(llm, checkpoint)}
     (routers,) = llm.collective_rpc(lambda worker: getattr(worker, "tiletune_routers", []))
+    _profile(lambda: None)  # the first profile is slow to start
+    fcntl.flock(lock, fcntl.LOCK_EX)
     shapes = [*((batch, batch) for batch in BATCHES), (PREFILL_TOKENS, 1)]
     for step, (tokens, sequences) in zip(STEPS, shapes, strict=True):
         kernels = _decode(llm, tokens) if tokens == sequences else _prefill(llm)
-        found[step] = {"gpu_us": kernels.total()}
+        found[step] = {"gpu_us": kernels.total(), "kernels": dict(kernels.most_common())}
         if bundle := os.environ["TILETUNE_BUNDLE"]:
             found[step] |= _matrix_time(kernels, Path(bundle), routers, tokens, sequences)
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return found | {"memory_bytes": total - free}
+    return found | {"memory_bytes": _memory_in_use()}
+
+
+def _memory_in_use() -> int:
+    """This process's bytes on the GPU, those of its context and its kernels included."""
+    pynvml.nvmlInit()
+    device = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties().uuid}")
+    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(device)
+    return sum(each.usedGpuMemory for each in processes if each.pid == os.getpid())
 
 
 def _sampling(tokens: int):
@@ -172,4 +191,5 @@ def _matrix_time(kernels: Counter, bundle: Path, routers: list, tokens: int, row
 
 if __name__ == "__main__":
     checkpoint, mode, result = sys.argv[1:]
-    Path(result).write_text(json.dumps(_measure_here(Path(checkpoint), mode)))
+    with _LOCK.open("w") as lock:
+        Path(result).write_text(json.dumps(_measure_here(Path(checkpoint), mode, lock)))

@@ -5,16 +5,25 @@ This needs an sm90 GPU, vLLM, and `pip install .` in the same environment, for t
 """
 
 import argparse
+import json
 import re
 import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
 import torch
-from engine_models import MODELS, tune
-from vllm_engine import MODES, STEPS, EngineFailed, measure
+from engine_models import MODELS
+from vllm_engine import BATCHES, MODES, PREFILL_TOKENS, STEPS, EngineFailed, measure
 from vllm_models import write_checkpoint
 
+import tiletune
+from tiletune.inputs.reading import read_problems
+
+ENGINES_AT_ONCE = 9  # each holds about 8 GiB
 OUT = Path("tune-out/vllm").absolute()
 # A model, whether it is in block-scaled fp8, and the speed-ups sought in decode and in prefill.
 CASES = {
@@ -28,43 +37,82 @@ FP8_SETTINGS = {
 }
 
 
-def stock_settings(checkpoint: Path, mode: str, block_fp8: bool) -> dict[str, dict]:
-    """Those that run here. Each is started once, which fills vLLM's caches."""
-    working = {}
-    for name, variables in ({"default": {}} | (FP8_SETTINGS if block_fp8 else {})).items():
+@dataclass
+class Case:
+    """One model in one of vLLM's modes, with what each start of each setting measured."""
+
+    name: str
+    mode: str
+    runs: dict[str, list[dict]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def folder(self) -> Path:
+        return OUT / self.name
+
+    @property
+    def settings(self) -> dict[str, dict]:
+        stock = {"default": {}} | (FP8_SETTINGS if self.name.endswith("fp8") else {})
+        return stock | {
+            "recording": {"TILETUNE_RECORD": self.folder / "seen"},
+            "tiletune": {"TILETUNE_BUNDLE": self.folder / "tuned/bundle"},
+        }
+
+    @property
+    def stock(self) -> list[str]:
+        return [name for name in self.settings if name not in ("recording", "tiletune")]
+
+    def start(self, setting: str) -> None:
         try:
-            measure(checkpoint, mode, **variables)
-            working[name] = variables
+            found = measure(self.folder / "model", self.mode, **self.settings[setting])
         except EngineFailed as failure:
-            print(f"Stock vLLM does not run with the setting {name!r}:\n{failure}", file=sys.stderr)
-    return working or sys.exit("No setting of stock vLLM runs here.")
+            print(f"{self.name} does not run with {setting!r}:\n{failure}", file=sys.stderr)
+        else:
+            self.runs[setting].append(found)
+            (self.folder / f"{self.mode}.json").write_text(json.dumps(self.runs))
 
 
-def measure_case(name: str, mode: str, rounds: int) -> None:
-    model, block_fp8, *sought = CASES[name]
-    checkpoint, seen, tuned = (OUT / name / part for part in ("model", "seen", "tuned"))
-    if not (checkpoint / "reference.pt").exists():
-        write_checkpoint(checkpoint, MODELS[model], block_fp8)
+def start_all(starts: Iterable[tuple[Case, str]]) -> None:
+    with ThreadPoolExecutor(ENGINES_AT_ONCE) as pool:
+        list(pool.map(lambda each: each[0].start(each[1]), starts))
+
+
+def write_model(name: str) -> None:
+    model, weights, *_ = CASES[name]
+    if not (OUT / name / "model/reference.pt").exists():
+        write_checkpoint(OUT / name / "model", MODELS[model], weights)
         torch.cuda.empty_cache()
-    settings = stock_settings(checkpoint, mode, block_fp8)
-    base = next(iter(settings.values()))
-    if not (tuned / "bundle").exists():
-        measure(checkpoint, mode, TILETUNE_RECORD=seen, **base)
-        tune("run", "--shapes", seen, "--out", tuned, "--require-gpu")
-        tune("export", tuned, "--format", "bundle")
-    ours = base | {"TILETUNE_BUNDLE": tuned / "bundle"}
-    first = measure(checkpoint, mode, **ours)
-    print(f"\n## {name}, {mode}, on the {torch.cuda.get_device_name()}\n")
-    print(*(f"    {line}" for line in re.findall(r"tiletune: .*", first["log"])), sep="\n")
-    if f"{tuned / 'bundle'} takes" not in first["log"]:
-        sys.exit("The plug-in did not start; is tiletune installed beside vLLM?")
 
-    contenders = settings | {"tiletune": ours}
-    runs = {setting: [] for setting in contenders}
-    for _ in range(rounds):  # in turns, so that all meet the same clocks
-        for setting, variables in contenders.items():
-            runs[setting].append(measure(checkpoint, mode, **variables))
-    report(runs.pop("tiletune"), runs, *sought)
+
+def tune_recording(folder: Path, every_size: bool) -> None:
+    """The recording also has the sizes of the graphs that no measured step replays."""
+    seen = read_problems([folder / "seen"]).problems
+    problems = [p for p in seen if every_size or p.m in (*BATCHES, PREFILL_TOKENS)]
+    tiletune.tune(problems, out=folder / "tuned", require_gpu=True)
+    tiletune.export_bundle(folder / "tuned")
+    print(f"{folder.name}: tuned {len(problems)} of {len(seen)} recorded problems", flush=True)
+
+
+def main(names: list[str], modes: list[str], rounds: int, every_size: bool) -> None:
+    for name in names:
+        write_model(name)
+    cases = [Case(name, mode) for name in names for mode in modes]
+    new = [c for c in cases if c.mode == modes[0] and not (c.folder / "tuned/bundle").exists()]
+    start_all([*((c, "recording") for c in new), *((c, s) for c in cases for s in c.stock)])
+    for case in new:
+        if case.runs["recording"]:
+            tune_recording(case.folder, every_size)
+    start_all((case, "tiletune") for case in cases)
+    for _ in range(rounds - 1):
+        start_all((c, s) for c in cases for s in (*c.stock, "tiletune") if c.runs[s])
+
+    for case in cases:
+        print(f"\n## {case.name}, {case.mode}, on the {torch.cuda.get_device_name()}\n")
+        ours, stock = case.runs["tiletune"], {s: case.runs[s] for s in case.stock if case.runs[s]}
+        if not (ours and stock and "bundle takes" in ours[0]["log"]):
+            print("An engine or the plug-in did not start; is tiletune installed beside vLLM?")
+            continue
+        print(*(f"    {line}" for line in re.findall(r"tiletune: .*", ours[0]["log"])), sep="\n")
+        report(ours, stock, *CASES[case.name][2:])
 
 
 def report(ours: list[dict], stock: dict[str, list[dict]], decode: float, prefill: float) -> None:
@@ -89,11 +137,12 @@ def report(ours: list[dict], stock: dict[str, list[dict]], decode: float, prefil
     base = next(iter(stock.values()))
     for key, words, shown in (
         ("logit_error", "Error of the logits against f32", "{:.4f}".format),
-        ("start_s", "Start with warm caches", "{:.1f} s".format),
         ("memory_bytes", "GPU memory in use", lambda size: f"{size / 2**20:,.0f} MiB"),
     ):
         theirs, mine = (median(run[key] for run in runs) for runs in (base, ours))
         print(f"- {words}: {shown(theirs)} stock, and {shown(mine)} with the plug-in.")
+    seconds = (re.search(r"chosen in (\S+ s)", run["log"])[1] for run in ours)
+    print(f"- The plug-in's time in each start: {', '.join(seconds)}.")
 
 
 if __name__ == "__main__":
@@ -101,9 +150,9 @@ if __name__ == "__main__":
     parser.add_argument("--case", action="append", choices=CASES, help="repeatable; default all")
     parser.add_argument("--mode", action="append", choices=MODES, help="default compiled, graphs")
     parser.add_argument("--rounds", type=int, default=3, help="starts of each setting")
+    parser.add_argument("--every-size", action="store_true", help="tune all of the recording")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU, and PyTorch finds none.")
-    for case in options.case or CASES:
-        for mode in options.mode or ("compiled", "graphs"):
-            measure_case(case, mode, options.rounds)
+    modes = options.mode or ["compiled", "graphs"]
+    main(options.case or list(CASES), modes, options.rounds, options.every_size)
