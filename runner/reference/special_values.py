@@ -18,6 +18,7 @@ _BITS = {
     "e4m3": (0x7F,),
     "e5m2": (0x7C, 0xFC, 0x7F),
 }
+_LARGE_E8M0 = bytes([129])  # a kernel may take another path for scales above 1
 
 
 @contextmanager
@@ -46,6 +47,9 @@ def special_values(operands: Operands, reference: int) -> Iterator[None]:
             if at is not None and name != operands.triangle:
                 originals[at] = stream.download(at, size)
                 stream.upload(at, bits.to_bytes(size, "little"))
+    if problem.weight_format == "mxfp4" and (at := operands.locate("group_scales_b", placed)):
+        originals[at] = stream.download(at, 1)
+        stream.upload(at, _LARGE_E8M0)
     compute_reference(operands, 0, reference, border=True)
     yield
     for at, original in originals.items():

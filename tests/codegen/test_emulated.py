@@ -71,7 +71,7 @@ DEFECTS = {
     "stage barrier": ("mma", "__syncthreads();\n        loader.load_next", "loader.load_next"),
     "sums' barrier": ("mma", "__syncthreads();\n  if (!position.k_part)", "if (!position.k_part)"),
     "bank conflict": ("mma", "chunk ^ swizzle ^", "chunk ^"),
-    "read beyond the scales": ("mma", "= group < params_.k / kGroup;", "= true;"),
+    "read beyond the scales": ("mma", "left = groups_ - int(k / kGroup);", "left = 99;"),
     "early release": ("wgmma", "mma_wait<1>();", "mma_wait<2>();"),
 }
 
@@ -87,6 +87,17 @@ def test_the_emulator_finds_a_planted_defect(emulator, family, right, wrong):
     with closing(Bench(emulator, Problem.gemm(19, 72, 672, weight_format="int4g32"))) as bench:
         assert bench.verify(bench.bind(emulator.kernel(config))).ok
         assert not bench.verify(bench.bind(emulator.kernel(config, planted))).ok
+
+
+def test_verification_reaches_the_path_for_large_mxfp4_scales(emulator):
+    def planted(source):
+        return source.replace("if (large_scales)", "if (false)")
+
+    config, _ = parse_config({"family": "wgmma", "weight_format": "mxfp4", "tile": "64x16x128"})
+    with closing(Bench(emulator, Problem.gemm(19, 72, 288, weight_format="mxfp4"))) as bench:
+        launches = [bench.bind(emulator.kernel(config, edit)) for edit in (str, planted)]
+        results = bench.verifier.check_special_values(launches, bench.tolerance)
+    assert [result.ok for result in results] == [True, False]
 
 
 def array_at(address, dtype, *shape):

@@ -10,35 +10,40 @@ template <u32 Threads>
 class GroupLoader {
  public:
   DEVICE GroupLoader(const Params &params, const WorkTile<Traits> &tile, u32 thread)
-      : params_(params), first_group_(thread / kThreadsAGroup),
-        first_row_(thread % kThreadsAGroup * 8) {
-    int row = tile.m + first_row_;
-    exists_ = row < tile.m_end && first_group_ < kGroupsAtOnce;
+      : extent_(params.extent_m), first_group_(thread / kThreadsAGroup),
+        groups_(u32(params.k) / kGroup - first_group_),
+        to_(first_group_ * kTileM + thread % kThreadsAGroup * 8) {
+    int row = tile.m + thread % kThreadsAGroup * 8;
+    exists_ = row < tile.m_end && first_group_ < min(kGroupsAtOnce, u32(kStageGroups));
     if (!kInterleaved) row = weight_row<Traits>(row, params.extent_m);
-    start_ = u64(tile.plane) * (params.k / kGroup) * params.extent_m + row;
+    u64 start = (u64(tile.plane) * (u32(params.k) / kGroup) + first_group_) * extent_ + row;
+    scales_ = params.group_scales + start * sizeof(Scale), zeros_ = params.zeros + start;
   }
 
+  // A lone producer warp runs this beside busy consumers, so a copy costs only an addition.
   DEVICE void load(u32 scales, u32 k) const {
+    if (!exists_) return;
+    int left = groups_ - int(k / kGroup);
+    u64 skipped = u64(k / kGroup) * extent_, step = u64(kGroupsAtOnce) * extent_;
+    const char *from = scales_ + skipped * sizeof(Scale), *zeros = zeros_ + skipped;
 #pragma unroll
-    for (u32 first = 0; first < kStageGroups; first += kGroupsAtOnce) {
-      u32 in_stage = first + first_group_, group = k / kGroup + in_stage;
-      if (!exists_ || in_stage >= kStageGroups) continue;
-      u64 from = start_ + u64(group) * params_.extent_m;
-      u32 to = in_stage * kTileM + first_row_;
-      bool exists = group < params_.k / kGroup;
-      copy_async<8 * sizeof(Scale)>(scales + to * sizeof(Scale),
-                                    params_.group_scales + from * sizeof(Scale), exists);
-      if (kHasZeros) copy_async<8>(scales + kZerosAt + to, params_.zeros + from, exists);
+    for (int group = 0; group < kStageGroups; group += kGroupsAtOnce) {
+      if (kStageGroups % kGroupsAtOnce && group && group + first_group_ >= kStageGroups) break;
+      u32 to = to_ + group * kTileM;
+      copy_async<8 * sizeof(Scale)>(scales + to * sizeof(Scale), from, group < left);
+      if (kHasZeros) copy_async<8>(scales + kZerosAt + to, zeros, group < left);
+      from += step * sizeof(Scale), zeros += step;
     }
   }
 
  private:
   static constexpr u32 kThreadsAGroup = kTileM / 8, kGroupsAtOnce = Threads / kThreadsAGroup;
 
-  const Params &params_;
-  const u32 first_group_, first_row_;
+  const u32 extent_, first_group_;
+  const int groups_;  // from this thread's first to the end of k
+  const u32 to_;
   bool exists_;
-  u64 start_;
+  const char *scales_, *zeros_;
 };
 
 // A thread's part of mma_a: for each of its rows, a word of codes that lasts for two steps of 16
@@ -72,6 +77,23 @@ class MmaARegisters {
     }
   }
 
+{% if config.packed.codes == "e2m1" and config.dtype == "bf16" %}
+  // The scales, combined by OR. If that is below kSmallScales, then `small_operand` will do.
+  DEVICE u32 scale_bits() const {
+    u32 bits = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) bits |= scales_[i / 2][i % 2];
+    return bits;
+  }
+
+  DEVICE void small_operand(int block, int step, u32 (&a)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      a[i] = widen_and_scale(codes_[block][i % 2], step % 2 * 2 + i / 2, scales_[block][i % 2]);
+    }
+  }
+
+{% endif %}
   DEVICE float scale(int block, int half) const { return scale_of(scales_[block][half]); }
 
  private:

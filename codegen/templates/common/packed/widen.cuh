@@ -38,13 +38,32 @@ DEVICE u32 scale_pair(u32 bits) {
 
 // With its two bits of exponent as the lowest of a {{ config.dtype }}'s, a code is its value over a power of
 // two, whether it is subnormal or not.
-DEVICE u32 widen_codes(u32 word, int nibble, u32) {
-  constexpr int kLowestBit = {{ 6 if bf16 else 9 }};
-  constexpr u32 kFactor = {{ "(kScalesSums ? 0x7D00 : 0x7E80)" if bf16 else "0x6800" }} * kBoth;  // 2^{{ 126 if bf16 else 14 }} / kShrink
-  int shift = kLowestBit - 4 * nibble;
-  u32 magnitudes = (shift < 0 ? word >> -shift : word << shift) & (7 * kBoth << kLowestBit);
-  return fma_pairs(mask_and_merge(word << (12 - 4 * nibble), kSigns, magnitudes), kFactor, kSigns);
+DEVICE u32 place_codes(u32 word, int nibble) {
+{% if bf16 %}
+  // One product makes two copies of a code: one for its sign, and one for its magnitude.
+  int low = 4 * (nibble % 2);
+  u32 alone = (word >> 8 * (nibble / 2)) & (15 * kBoth << low);
+  return alone * (0x1040 >> low) & 0x81C0 * kBoth;
+{% else %}
+  int shift = 9 - 4 * nibble;
+  u32 magnitudes = (shift < 0 ? word >> -shift : word << shift) & 0x0E00 * kBoth;
+  return mask_and_merge(word << (12 - 4 * nibble), kSigns, magnitudes);
+{% endif %}
 }
+
+DEVICE u32 widen_codes(u32 word, int nibble, u32) {
+  constexpr u32 kFactor = {{ "(kScalesSums ? 0x7D00 : 0x7E80)" if bf16 else "0x6800" }} * kBoth;  // 2^{{ 126 if bf16 else 14 }} / kShrink
+  return fma_pairs(place_codes(word, nibble), kFactor, kSigns);
+}
+{% if bf16 %}
+
+// A scale of 1 or less, times that 2^126, is still a bf16. So one product can do the work of two.
+constexpr u32 kSmallScales = 128;
+
+DEVICE u32 widen_and_scale(u32 word, int nibble, u32 scale) {
+  return fma_pairs(place_codes(word, nibble), scale * (kBoth << 7) + (126 * kBoth << 7), kSigns);
+}
+{% endif %}
 {% else %}
 using Scale = u16;
 constexpr int kShrink = kScalesSums ? 16 : 1;

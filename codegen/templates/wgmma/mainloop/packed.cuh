@@ -22,16 +22,30 @@ DEVICE void multiply_width(Accumulators &sums, const WarpPosition &position, con
       if (run) runs[run] = runs[run - 1];  // its group may go on
       runs[run].read(pipeline.codes(), pipeline.group_scales(), position, 2 * run);
     }
+{% if config.packed.codes == "e2m1" %}
+    u32 scale_bits = 0;
+#pragma unroll
+    for (const MmaARegisters &run : runs) scale_bits |= run.scale_bits();
+    bool large_scales = __any_sync(~0u, scale_bits >= kSmallScales);  // rare in a real model
+{% endif %}
     u64 b = MmaBTile::descriptor(pipeline.mma_b());
 #pragma unroll
     for (int first = 0; first < kTileK / kMmaK; first += kSliceSteps) {
       u32 a[kSliceSteps * kBlocks][4];
+      auto widen_slice = [&](auto operand) {
 #pragma unroll
-      for (int i = 0; i < kSliceSteps * kBlocks; ++i) {
-        int at = first + i / kBlocks;
-        runs[at / 2].operand(i % kBlocks, at, a[i]);
-        asm volatile("" : "+r"(a[i][0]), "+r"(a[i][1]), "+r"(a[i][2]), "+r"(a[i][3]));
-      }
+        for (int i = 0; i < kSliceSteps * kBlocks; ++i) {
+          int at = first + i / kBlocks;
+          (runs[at / 2].*operand)(i % kBlocks, at, a[i]);
+          asm volatile("" : "+r"(a[i][0]), "+r"(a[i][1]), "+r"(a[i][2]), "+r"(a[i][3]));
+        }
+      };
+{% if config.packed.codes == "e2m1" %}
+      widen_slice(&MmaARegisters::small_operand);
+      if (large_scales) widen_slice(&MmaARegisters::operand);
+{% else %}
+      widen_slice(&MmaARegisters::operand);
+{% endif %}
       mma_fence();
 #pragma unroll
       for (int i = 0; i < kSliceSteps * kBlocks; ++i) {
