@@ -18,6 +18,7 @@ from typing import TextIO
 
 import pynvml
 import torch
+from torch.autograd import DeviceType
 
 BATCHES = (1, 16, 128)
 PREFILL_TOKENS = 4096
@@ -151,14 +152,19 @@ def _prefill(llm) -> Counter:
 
 
 def _profile(step) -> Counter:
-    """Each kernel's microseconds in one step."""
+    """Each kernel's microseconds in one step. Time in which two overlap counts for the first."""
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(_PROFILED_STEPS):
             step()
         torch.cuda.synchronize()
-    averages = profile.key_averages()
-    return Counter({each.key: each.self_device_time_total / _PROFILED_STEPS for each in averages})
+    kernels, busy_until = Counter(), 0.0
+    on_gpu = (each for each in profile.events() if each.device_type == DeviceType.CUDA)
+    for event in sorted(on_gpu, key=lambda each: each.time_range.start):
+        start, end = max(event.time_range.start, busy_until), event.time_range.end
+        kernels[event.name] += max(end - start, 0) / _PROFILED_STEPS
+        busy_until = max(busy_until, end)
+    return kernels
 
 
 def _matrix_time(kernels: Counter, bundle: Path, routers: list, tokens: int, rows: int) -> dict:
