@@ -49,7 +49,7 @@ class Support(kernels.Support):
         )
 
     def run(self, name, argument, blocks, sets=1):
-        shape = blocks, sets, kernels.THREADS, 0
+        shape = blocks, sets, kernels.THREADS, 0, 1
         fault = self.library.emulate(self.library[name], ctypes.byref(argument), *shape)
         assert not fault, fault
 

@@ -6,6 +6,7 @@
 #define __forceinline__ inline
 #define __shared__ static
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __cvta_generic_to_shared(pointer) ((const char *)(pointer) - smem)
 #define __cvta_shared_to_generic(address) static_cast<void *>(smem + (address))
 #define __logf logf
@@ -19,6 +20,9 @@ struct alignas(16) uint4 {
 };
 struct alignas(8) uint2 {
   unsigned x, y;
+};
+struct alignas(8) float2 {
+  float x, y;
 };
 struct alignas(16) float4 {
   float x, y, z, w;
@@ -36,6 +40,9 @@ inline double __dadd_rn(double a, double b) { return a + b; }
 inline double __dsub_rn(double a, double b) { return a - b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline unsigned __vmaxu2(unsigned a, unsigned b) {
+  return max(a >> 16, b >> 16) << 16 | max(a & 0xFFFF, b & 0xFFFF);
+}
 inline void __nanosleep(unsigned) {}
 inline void __syncwarp() { emulator::exchange(0); }
 inline void __syncthreads() { emulator::pause(emulator::kAtBarrier); }

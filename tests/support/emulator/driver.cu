@@ -8,7 +8,7 @@
 
 struct CUfunc_st {
   void *kernel;
-  const char *(*emulate)(void *, const void *, unsigned, unsigned, unsigned, unsigned);
+  const char *(*emulate)(void *, const void *, unsigned, unsigned, unsigned, unsigned, unsigned);
   unsigned most_smem_bytes = 48 << 10;
 };
 
@@ -19,6 +19,10 @@ CUresult cuDeviceGetAttribute(int *sms, CUdevice_attribute, CUdevice) { return *
 
 CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction, int, size_t) {
   return *blocks = 1, CUDA_SUCCESS;
+}
+
+CUresult cuOccupancyMaxActiveClusters(int *clusters, CUfunction, const CUlaunchConfig *) {
+  return *clusters = 2, CUDA_SUCCESS;
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
@@ -62,14 +66,15 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *into, CUtensorMapDataType type, cuu
   return legal ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-// Kernels run one after another, also under dependent launch. There are no clusters.
+// Kernels run one after another, also under dependent launch.
 CUresult cuLaunchKernelEx(const CUlaunchConfig *grid, CUfunction function, void **arguments, void **) {
   bool clustered = grid->numAttrs && grid->attrs[0].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-  if (!grid->gridDimX || clustered || grid->sharedMemBytes > function->most_smem_bytes) {
+  if (!grid->gridDimX || grid->sharedMemBytes > function->most_smem_bytes) {
     return CUDA_ERROR_INVALID_VALUE;
   }
+  unsigned cluster = clustered ? grid->attrs[0].value.clusterDim.x : 1;
   const char *fault = function->emulate(function->kernel, arguments[0], grid->gridDimX, 1,
-                                        grid->blockDimX, grid->sharedMemBytes);
+                                        grid->blockDimX, grid->sharedMemBytes, cluster);
   if (fault) fprintf(stderr, "%s\n", fault);
   return fault ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
 }

@@ -8,7 +8,7 @@ using emulator::exchange, emulator::lane, emulator::require;
 template <int Fraction>
 struct Half {
   static constexpr int kBias = (1 << (14 - Fraction)) - 1;
-  static constexpr unsigned kInfinity = 0x7FFF >> Fraction << Fraction;
+  static constexpr unsigned kBytes = 2, kInfinity = 0x7FFF >> Fraction << Fraction;
 
   static float value(unsigned bits) {
     static std::vector<float> values = [] {
@@ -87,7 +87,8 @@ inline void lop3_b32(unsigned &to, unsigned a, unsigned b, unsigned c, unsigned 
 inline void cp_async_ca_shared_global(unsigned to, const void *from, unsigned bytes, unsigned read) {
   require(to % bytes == 0 && to + bytes <= emulator::smem_bytes, "cp.async to a bad address");
   require(uintptr_t(from) % bytes == 0, "cp.async from a misaligned address");
-  require(!read || *static_cast<const int64_t *>(from) != -1, "cp.async from outside its operand");
+  constexpr int64_t kPoison = -1;
+  require(!read || memcmp(from, &kPoison, min(bytes, 8u)), "cp.async from outside its operand");
   memset(smem + to, 0xFF, bytes);
   emulator::self().groups.back().push_back({smem + to, static_cast<const char *>(from), bytes, read});
 }

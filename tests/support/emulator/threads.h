@@ -1,11 +1,13 @@
-// A CUDA grid on one CPU thread. Blocks run one after another, and each of their threads is a fiber.
+// A CUDA grid on one CPU thread. Clusters run one after another, and each of their threads is a fiber.
 //
 // A warp runs as far as it can, up to a barrier that holds it, before another starts; and alternate
 // blocks take their warps in opposite orders. So a missing barrier gives a wrong result.
+// The blocks of a cluster take turns in the same way.
 
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -24,7 +26,7 @@ struct Index {
   unsigned x, y;
 };
 static Index threadIdx, blockIdx, blockDim, gridDim;
-alignas(1024) static char smem[256 << 10];
+static char *smem;
 
 namespace emulator {
 
@@ -39,13 +41,17 @@ struct Copy {
 struct Thread {
   jmp_buf context;
   State state;
-  unsigned operations;
+  unsigned operations, cluster_arrivals;
   std::deque<std::vector<Copy>> groups;  // the last is not yet committed
   std::deque<std::vector<std::function<void()>>> products;  // of wgmma, likewise
   alignas(16) char stack[32 << 10];
 };
 
-static Thread threads[1024];
+constexpr unsigned kMostBlocks = 8;  // in a cluster
+static Thread threads[kMostBlocks * 512];
+alignas(1024) static char memories[kMostBlocks][256 << 10];
+static bool ended[kMostBlocks];
+static unsigned first_block, rank, cluster_threads, cluster_arrivals;
 static jmp_buf scheduler;
 static void (*kernel)(const void *);
 static const void *parameters;
@@ -53,7 +59,12 @@ static const char *fault;
 static unsigned smem_bytes;
 static unsigned long progress;
 
-inline Thread &self() { return threads[threadIdx.x]; }
+inline void enter_block(unsigned other) {
+  rank = other, blockIdx.x = first_block + other, smem = memories[other];
+}
+
+inline Thread &thread_at(unsigned index) { return threads[rank * blockDim.x + index]; }
+inline Thread &self() { return thread_at(threadIdx.x); }
 inline unsigned lane() { return threadIdx.x % 32; }
 
 inline void pause(State state) {
@@ -65,11 +76,24 @@ inline void require(bool holds, const char *otherwise) {
   if (!holds) fault = otherwise, pause(kDone);
 }
 
+struct Barrier {
+  int arrivals, pending, bytes, phase;
+  std::vector<std::function<void()>> in_flight;
+
+  void count(int arrived, int more_bytes) {
+    ++progress, pending -= arrived, bytes += more_bytes;
+    require(pending >= 0, "too many arrivals at a barrier");
+    if (!pending && !bytes) phase ^= 1, pending = arrivals;
+  }
+};
+static std::map<unsigned, Barrier> barriers[kMostBlocks];         // by their addresses
+static std::map<unsigned, unsigned> named_barriers[kMostBlocks];  // their arrivals so far
+
 // Gives every lane the values of all the lanes of its warp.
 template <class T>
 const T *exchange(T value) {
-  static T values[2][1024];
-  T *all = values[self().operations++ % 2];
+  static T values[kMostBlocks][2][1024];
+  T *all = values[rank][self().operations++ % 2];
   all[threadIdx.x] = value;
   pause(kInWarpOperation);
   return all + threadIdx.x / 32 * 32;
@@ -98,33 +122,47 @@ static void run_warp(unsigned first) {
   for (bool polls = true; !fault; polls = false) {
     unsigned counts[kStates] = {};
     for (unsigned i = first; i < first + 32 && !fault; ++i) {
-      if (threads[i].state == kReady) ++progress;
-      if (threads[i].state == kReady || (polls && threads[i].state == kPolling)) resume(i);
-      ++counts[threads[i].state];
+      const State &state = thread_at(i).state;
+      if (state == kReady) ++progress;
+      if (state == kReady || (polls && state == kPolling)) resume(i);
+      ++counts[state];
     }
     if (counts[kInWarpOperation] < 32) return;
-    for (unsigned i = first; i < first + 32; ++i) threads[i].state = kReady;
+    for (unsigned i = first; i < first + 32; ++i) thread_at(i).state = kReady;
   }
 }
 
-static void run_block() {
-  std::span block(threads, blockDim.x);
-  memset(smem, 0xFF, smem_bytes);
-  for (Thread &thread : block) {
-    thread.state = kReady, thread.operations = 0;
-    thread.groups.assign(1, {}), thread.products.assign(1, {});
-  }
-  while (!fault) {
-    unsigned long before = progress;
+// Runs a block until it has ended, or waits for another block.
+static void run_block(unsigned rank) {
+  std::span block(threads + rank * blockDim.x, blockDim.x);
+  enter_block(rank);
+  for (unsigned long before = progress - 1; progress != before && !fault && !ended[rank];) {
+    before = progress;
     for (unsigned i = 0; i < blockDim.x; i += 32) run_warp(blockIdx.x % 2 ? blockDim.x - 32 - i : i);
     unsigned counts[kStates] = {};
     for (Thread &thread : block) ++counts[thread.state];
-    if (counts[kDone] == blockDim.x) return;
+    ended[rank] = counts[kDone] == blockDim.x;
     if (counts[kDone] + counts[kAtBarrier] == blockDim.x) {
       for (Thread &thread : block) thread.state = thread.state == kDone ? kDone : kReady;
-    } else if (progress == before && !fault) {
-      fault = "its threads wait for each other";
+      ++progress;
     }
+  }
+}
+
+static void run_cluster(unsigned blocks) {
+  cluster_threads = blocks * blockDim.x, cluster_arrivals = 0;
+  for (unsigned rank = 0; rank < blocks; ++rank) {
+    memset(memories[rank], 0xFF, smem_bytes);
+    ended[rank] = false, barriers[rank].clear(), named_barriers[rank].clear();
+  }
+  for (Thread &thread : std::span(threads, cluster_threads)) {
+    thread.state = kReady, thread.operations = thread.cluster_arrivals = 0;
+    thread.groups.assign(1, {}), thread.products.assign(1, {});
+  }
+  while (!fault && std::count(ended, ended + blocks, false)) {
+    unsigned long before = progress;
+    for (unsigned i = 0; i < blocks; ++i) run_block(first_block / blocks % 2 ? blocks - 1 - i : i);
+    if (progress == before && !fault) fault = "its threads wait for each other";
   }
 }
 
@@ -132,13 +170,20 @@ static void run_block() {
 
 // Returns null, or what the kernel did that a GPU does not allow.
 extern "C" const char *emulate(void (*kernel)(const void *), const void *parameters, unsigned blocks,
-                               unsigned planes, unsigned threads, unsigned smem_bytes) {
+                               unsigned planes, unsigned threads, unsigned smem_bytes,
+                               unsigned cluster) {
+  using emulator::first_block, emulator::fault;
+  if (cluster > emulator::kMostBlocks || blocks % cluster) return "its cluster has a bad size";
   emulator::kernel = kernel, emulator::parameters = parameters, emulator::smem_bytes = smem_bytes;
-  emulator::fault = nullptr;
+  fault = nullptr;
   gridDim = {blocks, planes}, blockDim = {threads, 1};
-  for (unsigned i = 0; i < threads; ++i) emulator::create(i);
-  for (blockIdx.y = 0; blockIdx.y < planes; ++blockIdx.y) {
-    for (blockIdx.x = 0; blockIdx.x < blocks && !emulator::fault; ++blockIdx.x) emulator::run_block();
+  for (unsigned i = 0; i < cluster * threads; ++i) {
+    emulator::enter_block(i / threads), emulator::create(i % threads);
   }
-  return emulator::fault;
+  for (blockIdx.y = 0; blockIdx.y < planes; ++blockIdx.y) {
+    for (first_block = 0; first_block < blocks && !fault; first_block += cluster) {
+      emulator::run_cluster(cluster);
+    }
+  }
+  return fault;
 }
