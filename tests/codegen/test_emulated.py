@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from emulator import Emulator, Memory
-from samples import mma_problems, sample_configs
+from samples import fused_layers, mma_problems, sample_configs
 
 from tiletune import Problem
 from tiletune.runner.baselines.widened import WidenedOperands
@@ -21,8 +21,7 @@ pytestmark = pytest.mark.compiler
 
 MMA = FAMILIES["mma"]
 SAMPLES = int(os.environ.get("TILETUNE_TEST_SAMPLES", "1"))
-EMULATED_ON_HOPPER = {"cluster_m": (1,), "cluster_n": (1,), "split_k": (1,)}
-EMULATED_ON_HOPPER |= {"staged_store": (False,), "persistent": (0, 1)}
+EMULATED_ON_HOPPER = {"split_k": (1,), "staged_store": (False,), "persistent": (0, 1)}
 E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
@@ -54,6 +53,21 @@ def test_sampled_hopper_configurations_are_right(emulator, problem):
     family = FAMILIES["moe" if problem.kind == "moe" else "wgmma"]
     configs = sample_configs(family, problem, TARGETS["sm90"], SAMPLES, EMULATED_ON_HOPPER)
     assert_right(emulator, problem, configs)
+
+
+@pytest.mark.parametrize(
+    ("problem", "config"), list(fused_layers()), ids=lambda each: getattr(each, "label", "")
+)
+def test_a_fused_layer_gives_the_bits_of_the_separate_kernels(emulator, problem, config):
+    assert_right(emulator, problem, [config])
+    separate = config.changed({"fused_quantize": False, "fused_combine": False})
+    with closing(Bench(emulator, problem)) as bench:
+        outputs = []
+        for each in (config, separate):
+            assert bench.verify(bench.bind(emulator.kernel(each))).ok
+            product = bench.operands.arguments(0).product
+            outputs.append(array_at(product.d, np.uint16, problem.m, problem.k))
+        np.testing.assert_array_equal(*outputs)
 
 
 def assert_right(emulator, problem, configs):

@@ -1,9 +1,11 @@
 """Whole expert layers, and quantizing for block scales, against PyTorch's arithmetic."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from harness import bench_for, open_kernels
+from samples import fused_layers
 
 from tiletune import Problem
 from tiletune.runner.machine import find_machine
@@ -23,6 +25,7 @@ LAYERS = [
 CLAMPED = Problem.moe(
     700, 496, 208, 3, 2, dtype="e4m3", scales="row_tensor", activation="swiglu_oai", out_dtype="f16"
 )
+FUSED = list(fused_layers())
 BLOCK_SCALED = [
     Problem.gemm(77, 400, 1104, dtype="e4m3", scales="block"),
     Problem.experts(900, 400, 528, 40, dtype="e4m3", scales="block", out_dtype="f16"),
@@ -31,7 +34,8 @@ BLOCK_SCALED = [
 
 def variants(problem, machine):
     """The model's favourite; for a layer with and without gathering, sorting and overlap."""
-    (space,) = legal_spaces(problem, machine.target)
+    separate = {"fused_quantize": (False,), "fused_combine": (False,)}
+    (space,) = legal_spaces(problem, machine.target, narrowed=separate)
     best = rank([space], machine.hardware, 1)[0].config
     if problem.kind != "moe":
         return [best]
@@ -109,6 +113,42 @@ def test_a_captured_layer_follows_any_routing(problem, id_type, kernels):
                 error = (output - expected[name]).norm()
                 assert error <= bench.tolerance.overall * expected[name].norm(), name
                 assert torch.equal(first.setdefault(name, output.clone()), output), name
+
+
+@pytest.fixture(scope="module")
+def fused(kernels):
+    """Each fused kernel in several launches, after the same with separate kernels."""
+    launches = [{"persistent": order, "dependent_launch": order % 2} for order in (1, 2, 0)]
+    launches.append({"persistent": 2, "dependent_launch": 1})
+    separate = {"fused_quantize": False, "fused_combine": False}
+    configs = {c: [c.changed(each) for each in (separate, *launches)] for _, c in FUSED}
+    opened = iter(open_kernels([config for each in configs.values() for config in each]))
+    return {config: [next(opened) for _ in each] for config, each in configs.items()}
+
+
+@pytest.mark.parametrize(("problem", "config"), FUSED, ids=[config.label for _, config in FUSED])
+def test_a_fused_layer_gives_the_bits_of_the_separate_kernels(problem, config, fused):
+    from torch_views import tensor_of
+
+    if config.sort:  # so many tiles that each block has several
+        problem = replace(problem, m=problem.m * 60)
+    shape, experts = (problem.m, problem.top_k), problem.groups
+    routings = [torch.randint(experts, shape), torch.randint(-2, 2 * experts, shape)]
+    routings += [torch.full(shape, experts - 1), torch.full(shape, -1)]
+    with bench_for(problem) as bench:
+        result = bench.verify(bench.bind(fused[config][1]))
+        assert result.ok, result.message
+        output, first = tensor_of(bench.operands, "d")[0], {}
+        ids = torch.zeros(shape, dtype=torch.int64, device="cuda")
+        for kernel in fused[config]:
+            call = bench.operands.arguments(0)
+            call.layer.expert_ids, call.layer.id_bytes = ids.data_ptr(), ids.element_size()
+            graph, _workspace = captured(kernel, call)
+            for number, routing in 5 * list(enumerate(routings)):
+                ids.copy_(routing)
+                output.fill_(torch.nan)
+                graph.replay()
+                assert torch.equal(first.setdefault(number, output.clone()), output), number
 
 
 @pytest.mark.parametrize("problem", BLOCK_SCALED, ids=str)

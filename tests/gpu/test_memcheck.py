@@ -12,6 +12,7 @@ from samples import (
     awkward_layers,
     awkward_problems,
     dynamic_scheduler_configs,
+    fused_layers,
     mma_problems,
     sample_configs,
 )
@@ -40,6 +41,9 @@ def structures():
             found.setdefault((problem, c.gather, c.sort), (problem, c))
             found.setdefault((c.block_scales, c.up_schedule, c.cluster_m), (problem, c))
             found.setdefault((c.down_schedule, c.staged_store, c.persistent), (problem, c))
+            found.setdefault(
+                (c.fused_quantize, c.fused_combine, c.persistent, c.gather), (problem, c)
+            )
     for problem in mma_problems():
         for c in sample_configs(FAMILIES["mma"], problem, target, 12):
             found.setdefault((problem, c.exchange, c.scale_sums, c.sort), (problem, c))
@@ -48,7 +52,7 @@ def structures():
         for c in sample_configs(hopper, problem, target, 3):
             found.setdefault((problem, c.family, c.cluster_m > 1), (problem, c))
     dynamic = [(SHORT_TILES, c) for c in dynamic_scheduler_configs(SHORT_TILES, target)]
-    return list(dict.fromkeys([*found.values(), *dynamic]))
+    return list(dict.fromkeys([*found.values(), *dynamic, *fused_layers()]))
 
 
 @pytest.mark.gpu

@@ -2,10 +2,11 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 from tiletune import Problem
 from tiletune.space.enumeration import enumerate_space
-from tiletune.space.families import FAMILIES
+from tiletune.space.families import FAMILIES, parse_config
 from tiletune.space.weight_formats import WEIGHT_FORMATS
 
 TYPES = ("f16", "bf16", "tf32", "f32", "f64")
@@ -84,6 +85,42 @@ def awkward_layers():
     yield Problem.moe(301, 272, 208, 7, 3, dtype="f16", activation="swiglu_oai", bias=True)
     yield Problem.moe(5, 400, 224, 40, 9, dtype="e4m3", scales="row", activation="gelu")
     yield Problem.moe(301, 400, 224, 7, 3, dtype="e4m3", scales="block")
+
+
+def fused_layers():
+    """Layers with a step in a product's epilogue: each structure, with its problem.
+
+    The width ends inside a block of scales, so that a pair's second tile lies beyond it.
+    """
+    block = {"dtype": "e4m3", "scales": "block"}
+    many = Problem.moe(85, 144, 288, 3, 2, **block)
+    biased = Problem.moe(9, 144, 224, 4, 3, **block, activation="swiglu_oai", bias=True)
+    quantizing = [
+        (many, 112, 256, "cooperative", {}),
+        (many, 96, 128, "cooperative", {"gather": False}),
+        (many, 16, 128, "pingpong", {}),
+        (many, 32, 256, "pingpong", {"gather": False, "cluster_m": 2}),
+        (biased, 16, 128, "single", {"sort": 0}),
+        (replace(biased, out_dtype="f16"), 8, 256, "single", {}),
+    ]
+    for problem, tile_n, tile_m, schedule, keys in quantizing:
+        keys |= {"tile_n": tile_n, "up_tile_m": tile_m, "up_schedule": schedule}
+        yield problem, _layer(problem, fused_quantize=True, **keys)
+    combining = [
+        (Problem.moe(2, 272, 72, 9, 8), 128, "cooperative", {}),
+        (Problem.moe(3, 200, 72, 2, 3, dtype="f16", bias=True), 192, "triple", {"gather": False}),
+        (Problem.moe(3, 144, 80, 4, 1, dtype="e4m3", scales="row"), 64, "single", {}),
+        (Problem.moe(2, 160, 96, 6, 4, weight_format="mxfp4"), 128, "single", {}),
+        (biased, 256, "cooperative", {"fused_quantize": True, "up_tile_m": 128}),
+    ]
+    for problem, tile_m, schedule, keys in combining:
+        keys |= {"tile_n": 16, "down_tile_m": tile_m, "down_schedule": schedule, "sort": 0}
+        yield problem, _layer(problem, fused_combine=True, **keys)
+
+
+def _layer(problem, **keys):
+    given = FAMILIES["moe"].given(problem)
+    return parse_config({key: value for key, value in given.items() if value is not None} | keys)[0]
 
 
 def mma_problems():

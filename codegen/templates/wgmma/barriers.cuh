@@ -39,6 +39,12 @@ DEVICE void barrier_arrive_in_block(u32 barrier, u32 rank) {
                : "memory");
 }
 
+// Into another block, whose barrier counts the four bytes. Both addresses come from in_block.
+DEVICE void send_word(u32 to, u32 word, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];"
+               ::"r"(to), "r"(word), "r"(barrier) : "memory");
+}
+
 DEVICE void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
@@ -63,7 +69,7 @@ DEVICE void finish_stage_accesses() {
 // Follows a wait for a barrier that other blocks signal, which by itself acquires only within the
 // block. It costs no instruction.
 DEVICE void acquire_from_cluster() {
-  if (kCluster > 1)
+  if (kCluster > 1 || kCombines)
     asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
 }
 

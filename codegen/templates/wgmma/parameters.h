@@ -11,6 +11,9 @@ constexpr int kStoreRows = 64;
 // The value of l2_hint that marks only the weights that one tile reads.
 constexpr int kEvictReadOnce = 2;
 
+// The largest cluster that every Hopper GPU runs, and so the most slots that one can add.
+constexpr int kMostSummedSlots = 8;
+
 // What the launcher needs to know; it reads this from the kernel's NAME_info.
 struct KernelInfo {
   int threads, smem_bytes;
@@ -23,6 +26,8 @@ struct KernelInfo {
   bool triangular, grouped, has_bias, has_source, has_scales, block_scales;
   bool gated, interleaved, gathers;
   bool packed, has_zeros;  // mma_a is 4-bit weights
+  bool quantizes;          // D is e4m3, with block scales
+  bool combines;           // D has a row for each token, which is the weighted sum of its slots
 };
 
 // In the workspace, for the dynamic scheduler.
@@ -48,6 +53,8 @@ struct Parameters {
   Gather gather;
   ExpertIds slot_experts;  // in place of the offsets, if a layer's slots are not sorted
   const char *group_scales, *zeros;  // of 4-bit weights
+  float *scales_d;                   // if D is quantized: [blocks of 128][rows]
+  const float *routing_weights;      // if the slots are combined
   TensorMap mma_a, mma_a_edge, mma_b_edge, store, store_tail, mma_b[Widths];
 };
 

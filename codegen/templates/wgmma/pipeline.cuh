@@ -7,6 +7,7 @@ struct PipelineState {
   static DEVICE u32 barrier(u32 index) { return smem_base() + kBarriersAt + 8 * index; }
   static DEVICE u32 order(u32 consumer) { return barrier(2 * kStages + consumer); }
   static DEVICE u32 partials() { return barrier(2 * kStages + 2); }
+  static DEVICE u32 maxima(u32 index) { return barrier(2 * kStages + 3 + index); }
 
   static DEVICE void init() {
     // A multicast overwrites a stage in several blocks, so the consumers of all must free it.
@@ -18,7 +19,7 @@ struct PipelineState {
       barrier_init(barrier(stage), kWriters), barrier_init(barrier(kStages + stage), kReaders);
     }
     if (kPingPong) barrier_init(order(0), 4), barrier_init(order(1), 4);
-    if (kSplitK > 1) barrier_init(partials(), 1);
+    if (kSplitK > 1 || kCombines) barrier_init(partials(), 1);
     fence_barrier_init();
   }
 
@@ -29,7 +30,8 @@ struct PipelineState {
     } else {
       asm volatile("bar.sync 0;" ::: "memory");
     }
-    if (kSplitK > 1 && !kPartialsInStages) cluster_arrive();  // reduce_partials waits for it
+    // The blocks that send each other sums wait for this before they do.
+    if ((kSplitK > 1 && !kPartialsInStages) || kCombines) cluster_arrive();
   }
 
   DEVICE u32 full() const { return barrier(stage); }

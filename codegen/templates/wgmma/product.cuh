@@ -34,7 +34,11 @@ using Output = Traits::Output;
 using OutputPair = Pair<Output>;
 using Cluster = ClusterPosition<Traits>;
 using Tile = WorkTile<Traits>;
+{% if config.combines %}
+using Scheduler = class SlotScheduler;
+{% else %}
 using Scheduler = TileScheduler<Traits, {{ "ExpertGroups<%s>" % config.in_layer | lower if config.problem == "grouped" else "DenseGroups" }}, DynamicScheduler>;
+{% endif %}
 using Epilogue = LinearEpilogue<Traits, WarpPosition>;
 
 {% for part in config.parts %}
@@ -43,6 +47,7 @@ using Epilogue = LinearEpilogue<Traits, WarpPosition>;
 {% endfor %}
 // ---- Kernel ------------------------------------------------------------------------------------
 
+{% if not config.combines %}
 DEVICE void consume(const Params &params, const WarpPosition &position) {
   Scheduler scheduler(params);
   PipelineState pipeline;
@@ -69,6 +74,7 @@ DEVICE void consume(const Params &params, const WarpPosition &position) {
   store.drain();
 }
 
+{% endif %}
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 {% if config.sharers * config.split_k > 1 %}
 __cluster_dims__(kCluster, 1, 1)
@@ -85,6 +91,8 @@ __cluster_dims__(kCluster, 1, 1)
   if (warp == 0 && elected()) PipelineState::init();
 {% if config.staged_store %}
   if (warp == 1 && elected()) prefetch_map(params.store);
+{% elif config.quantizes and config.cluster_m > 1 %}
+  if (warp == 1 && elected()) Store::init();
 {% endif %}
   // Under a dependent launch, everything so far has overlapped the kernel before this one.
   bool weights_early = kInLayer && params.weights_early;
@@ -101,7 +109,7 @@ __cluster_dims__(kCluster, 1, 1)
       if (weights_early) await_previous_kernel();
     }
     if (kPartialsInStages) cluster_arrive();
-    if (kSplitK > 1) cluster_wait();
+    if (kSplitK > 1 || kCombines) cluster_wait();
   } else {
     PipelineState::await_init();
 {% if config.register_split %}
@@ -145,5 +153,6 @@ __device__ KernelInfo {{ name }}_info = {
     kThreads, {{ config.smem_bytes }}, kSize, sizeof(Output), kTileM, kTileN, kTileK,
     kClusterM, kClusterN, kSplitK, kWidths, kExchange, kMmaAKMajor, {{ config.k_major[1] | lower }}, {{ config.staged_store | lower }},
     kPartsB == 2, kTriangular, kGrouped, kHasBias, kHasSource, kHasScales, kBlockScales, kGated,
-    kInterleaved, kGathers, {{ "true, kHasZeros" if config.packed else "false, false" }}};
+    kInterleaved, kGathers, {{ "true, kHasZeros" if config.packed else "false, false" }},
+    {{ config.quantizes | lower }}, kCombines};
 }

@@ -44,6 +44,8 @@ class Moe(Family[MoeConfig]):
 
     def axes(self, problem: Problem, target: Target) -> Axes:
         return {
+            "fused_quantize": (False, True) if problem.scales == "block" else (False,),
+            "fused_combine": (False, True),
             "gather": (True, False),
             "tile_n": (8, 16, 32, 48, 64, 96, 112, 128, 160, 176, 192, 256),
             "cluster_m": (1, 2),
@@ -75,17 +77,18 @@ class Moe(Family[MoeConfig]):
         """The order of tiles is chosen as for `wgmma`. One token has nothing to sort."""
         slots = problem.m * problem.fusion.top_k
         dynamic = config.cluster_m > 1 or slots / (problem.groups or 1) <= config.tile_n / 2
-        unsorted = problem.m == 1 and slots <= MOST_UNSORTED_SLOTS
+        unsorted = config.fused_combine or (problem.m == 1 and slots <= MOST_UNSORTED_SLOTS)
         order = Persistence.DYNAMIC if dynamic and not unsorted else Persistence.ROUND_ROBIN
         return {"persistent": order.value, "sort": int(not unsorted)}
 
     def launch_effect(self, config: MoeConfig, problem: Problem, hardware: Hardware) -> Hashable:
         """A band is no higher than an expert's tiles."""
         down = -(-row_range(problem)[1] // config.tile_n)
-        return min(config.raster, down), *config.launch_options[1:]
+        return min(config.raster, down), *config.launch_options[1:-1], config.sorts
 
     def similarity_key(self, config: MoeConfig) -> Hashable:
-        return config.gather, config.up_tile_m, config.down_tile_m, config.cluster_m
+        fusions = config.gather, config.fused_quantize, config.fused_combine
+        return *fusions, config.up_tile_m, config.down_tile_m, config.cluster_m
 
     def parse(self, keys: Mapping[str, object]) -> tuple[MoeConfig, Target]:
         read = Keys(keys)
@@ -104,6 +107,7 @@ class Moe(Family[MoeConfig]):
             "weight_format": read.weight_format(),
             "gather": read.flag("gather", True),
             **{key: read.flag(key) for key in ("has_bias", "fast_accum", "staged_store")},
+            **{key: read.flag(key) for key in ("fused_quantize", "fused_combine")},
             **{key: read.number(key, 64) for key in ("tile_n", "up_tile_m", "down_tile_m")},
             **{
                 key: read.choice(key, SCHEDULES, "pingpong")

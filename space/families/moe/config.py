@@ -7,6 +7,7 @@ from typing import Any
 from tiletune.space.config import Config, Value, axis, given, launch_axis
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.families.wgmma.config import LINE_BYTES, WgmmaConfig
+from tiletune.space.numerics import SCALE_BLOCK
 
 # For each way in which consumers share a product's tiles: their number, and whether in ping-pong.
 SCHEDULES = {
@@ -16,6 +17,8 @@ SCHEDULES = {
     "triple": (3, False),
 }
 WIDTH_STEP = 16
+NARROWEST_TILE = 8
+ROWS_OF_A_SCALE = 2 * SCALE_BLOCK  # of gate and up weights, for one block of activations
 MOST_DEEP_STAGE_BYTES = 48 * 1024  # deeper stages stream faster, while four stages fit
 
 
@@ -45,6 +48,8 @@ class MoeConfig(Config):
     down_tile_m: int = axis()
     down_schedule: str = axis()
     staged_store: bool = axis()
+    fused_quantize: bool = axis(absent=False)
+    fused_combine: bool = axis(absent=False)
 
     raster: int = launch_axis()
     l2_hint: int = launch_axis()
@@ -54,7 +59,13 @@ class MoeConfig(Config):
 
     @property
     def label(self) -> str:
-        notes = {"gather": self.gather, "cluster": self.cluster_m > 1, "staged": self.staged_store}
+        notes = {
+            "gather": self.gather,
+            "cluster": self.cluster_m > 1,
+            "staged": self.staged_store,
+            "quantize": self.fused_quantize,
+            "combine": self.fused_combine,
+        }
         return "_".join(
             [
                 *filter(None, (self.dtype, self.weight_format)),
@@ -69,17 +80,24 @@ class MoeConfig(Config):
     def quantizes(self) -> bool:
         return DTYPES[self.dtype].is_fp8
 
+    @property
+    def sorts(self) -> bool:
+        return bool(self.sort) and not self.fused_combine
+
     @cached_property
     def up(self) -> WgmmaConfig:
         """The gate and up product. Gathered tokens cannot be multicast."""
         cluster_m = 1 if self.gather else self.cluster_m
+        if self.fused_quantize and self.up_tile_m < ROWS_OF_A_SCALE:
+            cluster_m = 2
         own = self.up_tile_m, self.up_schedule, cluster_m, False, self.activation, self.gather
-        return _product(self._types, self.tile_n, *own)
+        return _product(self._types, self.tile_n, *own, quantizes=self.fused_quantize)
 
     @cached_property
     def down(self) -> WgmmaConfig:
         own = self.down_tile_m, self.down_schedule, self.cluster_m, self.staged_store, None, False
-        return _product(self._types, self.tile_n, *own)
+        tile_n = NARROWEST_TILE if self.fused_combine else self.tile_n
+        return _product(self._types, tile_n, *own, combines=self.fused_combine)
 
     @property
     def parts(self) -> list[str]:
@@ -102,6 +120,8 @@ def _product(
     staged_store: bool,
     activation: str | None,
     gathers: bool,
+    quantizes: bool = False,
+    combines: bool = False,
 ) -> WgmmaConfig:
     """Its launch axes are placeholders: a layer's own apply to both products."""
     fields = dict(types)
@@ -121,6 +141,8 @@ def _product(
         in_layer=True,
         activation=activation,
         gathers=gathers,
+        quantizes=quantizes,
+        combines=combines,
         exchange=True,
         tile_m=tile_m,
         tile_n=tile_n,

@@ -13,6 +13,7 @@ from tiletune.space.workload import layer_products, size_counts
 SMALL_KERNEL_US = 1.5  # from the end of one kernel to the end of a short one that depends on it
 FULL_LAUNCH_US = 1.0  # more for each kernel, without dependent launch
 ROUTE_US = 2.5
+FUSED_STEP_US = 0.3  # what remains of a small kernel in a product's epilogue; it is not fitted
 GATHER_LOSS = 0.1  # of the up product's time, for each 128 tokens in an expert's tile
 
 
@@ -27,8 +28,10 @@ def predict_us(configs: Sequence[MoeConfig], problem: Problem, hardware: Hardwar
 
     times_us = []
     for config, up_us, down_us in zip(configs, ups, downs, strict=True):
-        moved = [2 * (slots + problem.m) * problem.k]  # the bytes of each small kernel
-        if config.quantizes:
+        moved = []  # the bytes of each small kernel
+        if not config.fused_combine:
+            moved.append(2 * (slots + problem.m) * problem.k)
+        if config.quantizes and not config.fused_quantize:
             moved.append(3 * slots * problem.n)
         if config.quantizes or not config.gather:
             moved.append(
@@ -36,8 +39,10 @@ def predict_us(configs: Sequence[MoeConfig], problem: Problem, hardware: Hardwar
             )
         if config.gather:
             up_us *= 1 + GATHER_LOSS * min(config.tile_n, slots / active) / 128
-        time_us = (up_us + down_us) * (1 if config.sort else slots / active)
-        time_us += sum(moved) / bytes_per_us + SMALL_KERNEL_US * len(moved) + ROUTE_US * config.sort
+        time_us = (up_us + down_us) * (1 if config.sorts else slots / active)
+        time_us += FUSED_STEP_US * (config.fused_quantize + config.fused_combine)
+        time_us += sum(moved) / bytes_per_us + SMALL_KERNEL_US * len(moved)
+        time_us += ROUTE_US * config.sorts
         times_us.append(time_us + FULL_LAUNCH_US * (2 + len(moved)) * (not config.dependent_launch))
     return times_us
 

@@ -3,8 +3,9 @@
 from functools import lru_cache
 
 from tiletune.space.dtypes import DTYPES
+from tiletune.space.families.moe.config import ROWS_OF_A_SCALE, WIDTH_STEP
 from tiletune.space.families.moe.config import MoeConfig as Config
-from tiletune.space.families.wgmma.config import WgmmaConfig
+from tiletune.space.families.wgmma.config import MOST_SUMMED_SLOTS, WgmmaConfig
 from tiletune.space.families.wgmma.rules import RULES as PRODUCT_RULES
 from tiletune.space.families.wgmma.rules import needs_hopper
 from tiletune.space.problem import Problem
@@ -19,6 +20,30 @@ MOST_UNSORTED_SLOTS = 32
 @lru_cache(maxsize=8192)
 def _first_broken(product: WgmmaConfig, target: Target) -> str | None:
     return next((reason.message for reason in broken_rules(PRODUCT_RULES, product, target)), None)
+
+
+@rule
+def tiles_hold_whole_blocks(config: Config, target: Target) -> str | None:
+    """The epilogue can quantize only where a tile, or a pair of them, has all of a scale's values."""
+    if not config.fused_quantize:
+        return None
+    if not config.block_scales:
+        return "fused_quantize needs block scales"
+    if config.up_tile_m not in (ROWS_OF_A_SCALE // 2, ROWS_OF_A_SCALE):
+        return f"up_tile_m is {config.up_tile_m}; with fused_quantize it must be 128 or 256"
+    return None
+
+
+@rule
+def a_block_has_one_slot(config: Config, target: Target) -> str | None:
+    """With `fused_combine` a block has a single tile of one token, and its cluster has the others."""
+    if not config.fused_combine:
+        return None
+    if config.tile_n > WIDTH_STEP:
+        return f"tile_n is {config.tile_n}; with fused_combine it must be {WIDTH_STEP} at most"
+    if config.cluster_m > 1 or config.down_schedule == "pingpong" or config.staged_store:
+        return "fused_combine goes without cluster_m, staged_store and a pingpong down_schedule"
+    return None
 
 
 @rule
@@ -66,17 +91,29 @@ def experts_can_be_sorted(config: Config, problem: Problem) -> str | None:
 def only_few_slots_go_unsorted(config: Config, problem: Problem) -> str | None:
     """Unsorted, each slot reads its expert's weights anew, so the time grows with the slots."""
     slots = problem.m * problem.fusion.top_k
-    if not config.sort and slots > MOST_UNSORTED_SLOTS:
-        return f"tokens times top_k is {slots:,}; sort=0 is for {MOST_UNSORTED_SLOTS} at most"
+    if not config.sorts and slots > MOST_UNSORTED_SLOTS:
+        choice = "fused_combine" if config.fused_combine else "sort=0"
+        return f"tokens times top_k is {slots:,}; {choice} is for {MOST_UNSORTED_SLOTS} at most"
+    return None
+
+
+@problem_rule
+def slots_fit_a_cluster(config: Config, problem: Problem) -> str | None:
+    """With `fused_combine`, a cluster has a block for each of a token's slots."""
+    if config.fused_combine and problem.fusion.top_k > MOST_SUMMED_SLOTS:
+        return f"top_k is {problem.fusion.top_k}; fused_combine adds {MOST_SUMMED_SLOTS} at most"
     return None
 
 
 RULES = (
     needs_hopper,
+    tiles_hold_whole_blocks,
+    a_block_has_one_slot,
     up_product_is_legal,
     down_product_is_legal,
     rows_are_whole_vectors,
     up_rows_share_their_scales,
     experts_can_be_sorted,
     only_few_slots_go_unsorted,
+    slots_fit_a_cluster,
 )

@@ -56,6 +56,8 @@ class Wgmma(Family[WgmmaConfig]):
             "in_layer": False,
             "activation": None,
             "gathers": False,
+            "quantizes": False,
+            "combines": False,
         }
 
     def axes(self, problem: Problem, target: Target) -> Axes:

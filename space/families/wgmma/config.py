@@ -11,7 +11,7 @@ from tiletune.space.config import Config, axis, given, launch_axis
 from tiletune.space.dtypes import DTYPES
 from tiletune.space.families import packed_stages
 from tiletune.space.numerics import SCALE_BLOCK
-from tiletune.space.target import TARGETS
+from tiletune.space.target import KIB, TARGETS
 from tiletune.space.weight_formats import RUN_CODES, WEIGHT_FORMATS, WeightFormat
 
 LINE_BYTES = 128  # of TMA's widest swizzle
@@ -19,6 +19,7 @@ SCHEDULER_BYTES = 320  # a barrier and a number for each stage, and two more
 MOST_STAGES = 20
 FEWEST_EARLY_TOKENS = 16  # whose block scales a consumer holds in registers, four to a register
 STORE_BUFFER_BYTES = 64 * LINE_BYTES
+MOST_SUMMED_SLOTS = 8  # the blocks of the largest portable cluster
 SEPARATE_PARTIALS_BYTES = 24 * 1024  # up to this, split-K's sums get memory of their own
 
 # For 1, 2 and 3 consumers: the registers of a thread beside a lone producer warp, and what
@@ -79,6 +80,8 @@ class WgmmaConfig(Config):
     in_layer: bool = given(absent=False)
     activation: str | None = given(absent=None)
     gathers: bool = given(absent=False)
+    quantizes: bool = given(absent=False)
+    combines: bool = given(absent=False)
 
     exchange: bool = axis()
     tile_m: int = axis()
@@ -231,6 +234,12 @@ class WgmmaConfig(Config):
     def scratch_bytes(self) -> int:
         if self.staged_store:
             return 2 * self.consumers * STORE_BUFFER_BYTES
+        if self.combines:
+            return (MOST_SUMMED_SLOTS - 1) * self.tile_m * 2
+        if self.quantizes:  # see moe/store_quantized.cuh
+            teams, warps = (2, 4) if self.pingpong else (1, 4 * self.consumers)
+            maxima = (warps + 2 * (self.tile_m < 2 * SCALE_BLOCK)) * -(-self.tile_n // 64) * 128
+            return teams * (self.tile_n * (self.tile_m // 2 + 16) + maxima)
         return 0 if self.partials_in_stages else self.partials_bytes
 
     @property
@@ -239,7 +248,10 @@ class WgmmaConfig(Config):
 
     @cached_property
     def most_stages(self) -> int:
-        room = TARGETS["sm90"].smem_bytes - self.scratch_bytes - self.barrier_bytes
+        room = TARGETS["sm90"].smem_bytes
+        if self.combines:  # large clusters fill the GPU only with two blocks on a multiprocessor
+            room = (room - KIB) // 2
+        room -= self.scratch_bytes + self.barrier_bytes
         return max(2, min(MOST_STAGES, room // (self.stage_bytes + self.stage_scale_bytes)))
 
     @property
@@ -354,6 +366,7 @@ class WgmmaConfig(Config):
             "kEarlyTokens": self.early_tokens,
             "kProducers": 4 if self.gathers else 1,
             "kInLayer": self.in_layer,
+            "kCombines": self.combines,
         }
 
     @property
@@ -378,7 +391,13 @@ class WgmmaConfig(Config):
         ]
         if self.weight_format:
             loop = ["wgmma", "mainloop/packed", "mainloop/widths"]
-        store = "wgmma/store/staged" if self.staged_store else "common/store/direct"
+        stores = {
+            "moe/sum_slots": self.combines,
+            "moe/store_quantized": self.quantizes,
+            "common/store/gated": self.activation,
+            "wgmma/store/staged": self.staged_store,
+        }
+        store = next((name for name, applies in stores.items() if applies), "common/store/direct")
         names = [
             *("barriers", "load/tma", "dynamic_scheduler", "pipeline"),
             *["load/gated"] * (self.activation is not None),
@@ -390,8 +409,9 @@ class WgmmaConfig(Config):
             *["split_k"] * (self.split_k > 1),
         ]
         return [
+            *["moe/slot_scheduler.cuh"] * self.combines,
             *(f"wgmma/{name}.cuh" for name in names),
             *(packed_stages.PARTS if self.weight_format else ()),
             *(f"wgmma/{name}.cuh" for name in later),
-            "common/store/gated.cuh" if self.activation else f"{store}.cuh",
+            f"{store}.cuh",
         ]

@@ -14,6 +14,8 @@ struct Job {
   bool weights_early = false;  // its groups are known before the kernel before it starts
   Gather gather = {};
   ExpertIds slot_experts = {};  // if it has data, each row is a group of its own
+  float *scales_d = nullptr;
+  const float *routing_weights = nullptr;
 };
 
 class ProductKernel {
@@ -83,6 +85,7 @@ class ProductKernel {
     params.scales_m = mma_a.scales, params.scales_n = mma_b.scales, params.gather = job.gather;
     params.group_scales = static_cast<const char *>(call.group_scales_b);
     params.zeros = static_cast<const char *>(call.zeros_b);
+    params.scales_d = job.scales_d, params.routing_weights = job.routing_weights;
     if (t.gated) {
       CHECK(encode_gated(params.mma_a, t, mma_a, p.k));
     } else {
@@ -98,12 +101,18 @@ class ProductKernel {
       CHECK(encode_output(params.store_tail, t, call, t.tile_n % 64));
     }
 
+    params.counter = nullptr;
+    if (t.combines) {  // a block for each tile of each slot, and a token's slots are a cluster
+      Grid grid(p.m * ceil_div(p.n, t.tile_m), t.threads, stream, job.dependent, job.gather.top_k,
+                t.smem_bytes);
+      return grid.launch(function_, params);
+    }
+
     // Experts' tiles are known only on the device; each expert adds a partial one at most.
     int64_t down = ceil_div(mma_a.extent, t.tile_m * t.cluster_m);
     int64_t across = ceil_div(mma_b.extent, t.tile_n * t.cluster_n);
     if (t.grouped) (t.exchange ? across : down) += std::min(planes, p.m) - 1;
     int64_t clusters = down * across * (t.grouped ? 1 : planes);
-    params.counter = nullptr;
     if (t.split_k == 1 && call.options[kPersistent] && clusters > resident_clusters_) {
       clusters = resident_clusters_;
       params.counter = job.counter;
