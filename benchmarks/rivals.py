@@ -1,5 +1,6 @@
 """What a tuned kernel is measured against, as launches on the bench's own buffers."""
 
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
@@ -20,7 +21,7 @@ def rivals(bench: Bench) -> dict[str, Launch]:
     if problem.kind == "trmm" and problem.dtype != "bf16":
         return {name: launch for name, (launch, _) in bench.baselines.items()}
     if problem.kind == "moe":
-        return {"vLLM's Triton": _fastest_peer(bench, import_module("peer_vllm").contenders)}
+        return _layer_peers(bench)
     if problem.weight_format:
         peers = import_module("peer_4bit").PEERS[problem.kind]
         return {name: _fastest_peer(bench, contenders) for name, contenders in peers.items()}
@@ -68,6 +69,17 @@ def torch_launch(bench: Bench, function: Callable[..., Any]) -> Launch:
         launch(iteration)
     bench.gpu.stream.synchronize()
     return launch
+
+
+def _layer_peers(bench: Bench) -> dict[str, Launch]:
+    vllm = import_module("peer_vllm")
+    found = {"vLLM's Triton": _fastest_peer(bench, vllm.contenders)}
+    if bench.problem.scales == "block":
+        try:
+            found["vLLM's DeepGEMM"] = _fastest_peer(bench, vllm.deepgemm_contenders)
+        except Exception as error:  # it needs a DeepGEMM that suits both vLLM and this nvcc
+            print(f"{bench.problem}: vLLM's DeepGEMM is left out: {error!r}", file=sys.stderr)
+    return found
 
 
 def _tensors(bench: Bench, iteration: int) -> list[torch.Tensor]:
