@@ -1,7 +1,7 @@
 """A kind of kernel: its axes, its rules, its cost model and its template."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from tiletune.space.check.checker import Checker
@@ -12,6 +12,8 @@ from tiletune.space.target import Hardware, Target
 
 C = TypeVar("C", bound=Config)
 Axes = Mapping[str, tuple[Value, ...]]
+# From a family's name and a problem to the configurations timed on it, with their microseconds.
+Timed = Callable[[str, Problem], Sequence[tuple[Config, float]]]
 
 FIRST_FEATURES = frozenset(
     {"bias", "beta", "tensor_scales", "row_scales", "fast_accum", "conj"}
@@ -118,6 +120,13 @@ class Family(ABC, Generic[C]):
     def guess_launch(self, config: C, problem: Problem, hardware: Hardware) -> dict[str, Value]:
         """Suggest values of the launch axes, with which a kernel is ranked among the others."""
         return {}
+
+    def suggest(self, problem: Problem, timed: Timed) -> Iterable[Mapping[str, Value]]:
+        """Suggest kernels from the trials of the problems that this one is made of, the best first.
+
+        Each suggestion gives values for the same axes. The cost model chooses the others.
+        """
+        return ()
 
     def launch_effect(self, config: C, problem: Problem, hardware: Hardware) -> Hashable:
         """Return a key shared by a kernel's launches that behave alike. The search tries one."""

@@ -7,6 +7,7 @@ import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
+from dataclasses import replace
 
 from tiletune.space.config import Config
 from tiletune.space.enumeration import Space
@@ -25,6 +26,7 @@ LATER_SHARE = 0.1  # of the trials, in each later round, whose rows need no buil
 POOL = 600  # the best-ranked kernels, among which the surrogate chooses
 BORROWED = 5  # of each similar problem's fastest rows, whatever the model thinks of them
 RELAUNCHED = 4  # the fastest kernels, whose other launches may be chosen
+SUGGESTED_SHARE = 0.25  # of a round, for the rows that a family draws from other problems' trials
 BUILD_PRICE = 0.003  # a kernel must promise this much more for each second of its build
 
 
@@ -105,7 +107,11 @@ class ModelSampler(RowSampler):
             for family in self._families.values()
         ]
         cheapness = [family.space.family.build_s**-0.5 for family in self._families.values()]
+        suggested = math.ceil(count * SUGGESTED_SHARE) if may_build else 0
         offered: list[Iterable[tuple[float, Candidate]]] = [
+            family.suggested(suggested) for family in self._families.values()
+        ]
+        offered += [
             itertools.islice(stream, math.ceil(count * share / sum(cheapness)))
             for stream, share, family in zip(
                 streams, cheapness, self._families.values(), strict=True
@@ -117,6 +123,8 @@ class ModelSampler(RowSampler):
         left_s = allowance.build_s
         for gain, candidate in itertools.chain.from_iterable(offered):
             config = candidate.config
+            if any(config == chosen for _, chosen in batch):
+                continue
             cost_s = self.spaces[config.family].family.build_s
             cost_s *= config.kernel_name not in allowance.built
             if cost_s <= left_s or not (batch or any(self.scores_us.values())):
@@ -180,6 +188,20 @@ class _FamilySearch:
         for choice in self._surrogate.choose(observed, options, prices, best_us, count, rng):
             self._offered[choice[1].config] = choice[1]
             yield choice
+
+    def suggested(self, count: int) -> list[tuple[float, Candidate]]:
+        """Return the untried among the family's first `count` legal suggestions, with no gain."""
+        space, found = self.space, dict[str, Candidate]()
+        alike: dict[Hashable, list[Config]] = defaultdict(list)
+        for values in space.family.suggest(space.problem, self._transfer.timed):
+            if len(found) == count:
+                break
+            for kernel in () if alike else space.kernels:
+                alike[tuple(getattr(kernel, name) for name in values)].append(kernel)
+            if kernels := alike.get(tuple(values.values())):
+                (best,) = rank([replace(space, kernels=tuple(kernels))], self._hardware, 1)
+                found[best.config.kernel_name] = best
+        return [(0.0, each) for name, each in found.items() if name not in self.tried_kernels]
 
     def _borrow(self, near: Sequence[Observations]) -> list[Candidate]:
         """Return other problems' fastest rows, as far as they are legal here."""

@@ -18,6 +18,7 @@ from tiletune.studies.records import History
 KEPT = 40  # of a problem's trials: the fastest, and some of all the others
 NEIGHBOURS = 3
 FARTHEST = 2.5  # beyond this distance, another problem says next to nothing
+SAME_PRODUCT = 0.5  # the distance up to which a product with other rows can stand for a layer's
 
 
 @dataclass
@@ -75,6 +76,20 @@ class TransferPool:
         ]
         return [observed[i] for distance, i in sorted(others)[:NEIGHBOURS] if distance < FARTHEST]
 
+    def timed(self, family: str, problem: Problem) -> list[tuple[Config, float]]:
+        """Return a digest of a family's trials on a problem, or on one with about as many rows."""
+        with self._lock:
+            observed = list(self._observed[_kind(family, problem)])
+        place = Observations(problem).place
+        alike = [
+            (distance, each)
+            for each in observed
+            if each.trials and _weights(each.problem) == _weights(problem)
+            if (distance := math.dist(place, each.place)) <= SAME_PRODUCT
+        ]
+        nearest = min(alike, key=lambda pair: pair[0])[1].digest() if alike else []
+        return [(candidate.config, score_us) for candidate, score_us in nearest]
+
     def _add(self, family: str, observations: Observations) -> Observations:
         with self._lock:
             self._observed[_kind(family, observations.problem)].append(observations)
@@ -83,6 +98,10 @@ class TransferPool:
 
 def _kind(family: str, problem: Problem) -> Hashable:
     return family, problem.kind, problem.dtype
+
+
+def _weights(problem: Problem) -> Hashable:
+    return problem.n, problem.k, problem.groups, problem.scales, problem.weight_format
 
 
 def _observations(

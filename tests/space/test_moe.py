@@ -7,7 +7,8 @@ import pytest
 from tiletune import Problem, TiletuneError
 from tiletune.codegen.render import render
 from tiletune.formats.abi import flags
-from tiletune.space.families import config_from_key, legal_spaces
+from tiletune.space.enumeration import enumerate_space
+from tiletune.space.families import FAMILIES, config_from_key, legal_spaces
 from tiletune.space.ranking import rank
 from tiletune.space.target import TARGETS
 from tiletune.space.workload import expert_ids, layer_products, routings
@@ -65,6 +66,32 @@ def test_a_layer_has_kernels_that_render_and_sort_many_slots(problem):
     assert {each.sort for each in space.launches(best)} == {1}
     assert config_from_key(best.key) == best
     assert f"{best.kernel_name}_combine" in render(space.family, [best])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "fusion"), [(1, "fused_combine"), (1, "fused_quantize"), (4096, "fused_quantize")]
+)
+@pytest.mark.slow
+def test_the_model_puts_a_fusion_among_the_first_trials(tokens, fusion):
+    problem = Problem.moe(tokens, 2048, 768, 128, 8, dtype="e4m3", scales="block")
+    first = rank(legal_spaces(problem, SM90), SM90.typical, 8)
+    assert any(getattr(each.config, fusion) for each in first)
+
+
+@pytest.mark.parametrize(
+    ("changes", "fusion", "rule"),
+    [
+        ({}, "fused_quantize", "tiles_hold_whole_blocks"),
+        ({}, "fused_combine", "only_few_slots_go_unsorted"),
+        ({"m": 1, "top_k": 9}, "fused_combine", "slots_fit_a_cluster"),
+    ],
+)
+def test_a_fusion_that_does_not_apply_names_the_rule(changes, fusion, rule):
+    space = enumerate_space(
+        FAMILIES["moe"], replace(LAYER, **changes), SM90, FEW | {fusion: (True,)}
+    )
+    assert not space.kernels
+    assert space.pruning.counts[rule]
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,15 @@
 """The `moe` family: a whole expert layer for Hopper, around two `wgmma` products."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tiletune.space.config import Value
 from tiletune.space.families import packed_stages
-from tiletune.space.families.moe.config import SCHEDULES, MoeConfig
+from tiletune.space.families.moe.config import SCHEDULES, TOKEN_TILES, MoeConfig
+from tiletune.space.families.moe.from_products import suggestions
 from tiletune.space.families.moe.rules import MOST_UNSORTED_SLOTS, RULES
 from tiletune.space.families.wgmma.config import L2Hint, Persistence
-from tiletune.space.family import Axes, Family
+from tiletune.space.family import Axes, Family, Timed
 from tiletune.space.keys import Keys
 from tiletune.space.problem import LAYER_DTYPES, LAYER_SCALES, OUT_DTYPES, Problem
 from tiletune.space.target import Hardware, Target, find_target
@@ -47,7 +48,7 @@ class Moe(Family[MoeConfig]):
             "fused_quantize": (False, True) if problem.scales == "block" else (False,),
             "fused_combine": (False, True),
             "gather": (True, False),
-            "tile_n": (8, 16, 32, 48, 64, 96, 112, 128, 160, 176, 192, 256),
+            "tile_n": TOKEN_TILES,
             "cluster_m": (1, 2),
             "up_tile_m": (64, 128, 192, 256),
             "up_schedule": tuple(SCHEDULES),
@@ -80,6 +81,9 @@ class Moe(Family[MoeConfig]):
         unsorted = config.fused_combine or (problem.m == 1 and slots <= MOST_UNSORTED_SLOTS)
         order = Persistence.DYNAMIC if dynamic and not unsorted else Persistence.ROUND_ROBIN
         return {"persistent": order.value, "sort": int(not unsorted)}
+
+    def suggest(self, problem: Problem, timed: Timed) -> Iterable[Mapping[str, Value]]:
+        return suggestions(problem, timed)
 
     def launch_effect(self, config: MoeConfig, problem: Problem, hardware: Hardware) -> Hashable:
         """A band is no higher than an expert's tiles."""

@@ -16,8 +16,8 @@ SCHEDULES = {
     "cooperative": (2, False),
     "triple": (3, False),
 }
+TOKEN_TILES = (8, 16, 32, 48, 64, 96, 112, 128, 160, 176, 192, 256)
 WIDTH_STEP = 16
-NARROWEST_TILE = 8
 ROWS_OF_A_SCALE = 2 * SCALE_BLOCK  # of gate and up weights, for one block of activations
 MOST_DEEP_STAGE_BYTES = 48 * 1024  # deeper stages stream faster, while four stages fit
 
@@ -96,7 +96,7 @@ class MoeConfig(Config):
     @cached_property
     def down(self) -> WgmmaConfig:
         own = self.down_tile_m, self.down_schedule, self.cluster_m, self.staged_store, None, False
-        tile_n = NARROWEST_TILE if self.fused_combine else self.tile_n
+        tile_n = TOKEN_TILES[0] if self.fused_combine else self.tile_n
         return _product(self._types, tile_n, *own, combines=self.fused_combine)
 
     @property

@@ -13,7 +13,9 @@ from tiletune.space.workload import layer_products, size_counts
 SMALL_KERNEL_US = 1.5  # from the end of one kernel to the end of a short one that depends on it
 FULL_LAUNCH_US = 1.0  # more for each kernel, without dependent launch
 ROUTE_US = 2.5
-FUSED_STEP_US = 0.3  # what remains of a small kernel in a product's epilogue; it is not fitted
+# What remains of a small kernel in a product's epilogue. It is not fitted, and is set high so that
+# a search at a few tokens tries the separate kernel too.
+FUSED_STEP_US = 1.1
 GATHER_LOSS = 0.1  # of the up product's time, for each 128 tokens in an expert's tile
 
 

@@ -24,7 +24,7 @@ def _first_broken(product: WgmmaConfig, target: Target) -> str | None:
 
 @rule
 def tiles_hold_whole_blocks(config: Config, target: Target) -> str | None:
-    """The epilogue can quantize only where a tile, or a pair of them, has all of a scale's values."""
+    """An epilogue can quantize only if a tile, or a pair of them, has all that a scale covers."""
     if not config.fused_quantize:
         return None
     if not config.block_scales:
@@ -36,7 +36,7 @@ def tiles_hold_whole_blocks(config: Config, target: Target) -> str | None:
 
 @rule
 def a_block_has_one_slot(config: Config, target: Target) -> str | None:
-    """With `fused_combine` a block has a single tile of one token, and its cluster has the others."""
+    """With `fused_combine` a block has one tile of one slot, and its cluster the token's others."""
     if not config.fused_combine:
         return None
     if config.tile_n > WIDTH_STEP:
