@@ -82,8 +82,8 @@ def test_the_model_puts_a_fusion_among_the_first_trials(tokens, fusion):
     ("changes", "fusion", "rule"),
     [
         ({}, "fused_quantize", "tiles_hold_whole_blocks"),
-        ({}, "fused_combine", "only_few_slots_go_unsorted"),
-        ({"m": 1, "top_k": 9}, "fused_combine", "slots_fit_a_cluster"),
+        ({}, "fused_combine", "only_few_slots_are_combined"),
+        ({"m": 1, "top_k": 9}, "fused_combine", "only_few_slots_are_combined"),
     ],
 )
 def test_a_fusion_that_does_not_apply_names_the_rule(changes, fusion, rule):

@@ -91,16 +91,19 @@ def experts_can_be_sorted(config: Config, problem: Problem) -> str | None:
 def only_few_slots_go_unsorted(config: Config, problem: Problem) -> str | None:
     """Unsorted, each slot reads its expert's weights anew, so the time grows with the slots."""
     slots = problem.m * problem.fusion.top_k
-    if not config.sorts and slots > MOST_UNSORTED_SLOTS:
-        choice = "fused_combine" if config.fused_combine else "sort=0"
-        return f"tokens times top_k is {slots:,}; {choice} is for {MOST_UNSORTED_SLOTS} at most"
+    if not config.sort and slots > MOST_UNSORTED_SLOTS:
+        return f"tokens times top_k is {slots:,}; sort=0 is for {MOST_UNSORTED_SLOTS} at most"
     return None
 
 
 @problem_rule
-def slots_fit_a_cluster(config: Config, problem: Problem) -> str | None:
-    """With `fused_combine`, a cluster has a block for each of a token's slots."""
-    if config.fused_combine and problem.fusion.top_k > MOST_SUMMED_SLOTS:
+def only_few_slots_are_combined(config: Config, problem: Problem) -> str | None:
+    """`fused_combine` does not sort, and needs a block of one cluster for each slot of a token."""
+    if not config.fused_combine:
+        return None
+    if (slots := problem.m * problem.fusion.top_k) > MOST_UNSORTED_SLOTS:
+        return f"tokens times top_k is {slots:,}; fused_combine takes {MOST_UNSORTED_SLOTS} at most"
+    if problem.fusion.top_k > MOST_SUMMED_SLOTS:
         return f"top_k is {problem.fusion.top_k}; fused_combine adds {MOST_SUMMED_SLOTS} at most"
     return None
 
@@ -115,5 +118,5 @@ RULES = (
     up_rows_share_their_scales,
     experts_can_be_sorted,
     only_few_slots_go_unsorted,
-    slots_fit_a_cluster,
+    only_few_slots_are_combined,
 )
