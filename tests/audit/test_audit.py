@@ -36,8 +36,8 @@ def test_a_sample_is_seeded_and_says_what_the_rules_say(family):
         reasons = broken_rules(family.rules, case.config, case.target, case.problem.row_major)
         assert reasons == ([case.reason] if case.reason else [])
     broken = {case.reason.rule for case in cases if case.reason}
-    if family.name == "moe":  # its other rules are on the problem or the GPU
-        assert broken == {"up_product_is_legal", "down_product_is_legal"}
+    if family.name == "moe":  # most of its other rules are on the problem or the GPU
+        assert broken >= {"up_product_is_legal", "down_product_is_legal", "tiles_hold_whole_blocks"}
     else:
         assert len(broken) >= 4
     assert {case.changed is None for case in cases if not case.reason} == {False, True}

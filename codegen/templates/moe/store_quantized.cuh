@@ -63,7 +63,7 @@ class Store {
   static constexpr u32 kMaximaAt = kTileN * kPitch, kReceivedAt = kMaximaAt + kWarps * kSpans * 128;
   static constexpr u32 kTeamBytes = kReceivedAt + kPaired * 2 * kSpans * 128;
   static_assert(kScratchAt + (kPingPong ? 2 : 1) * kTeamBytes == kBarriersAt);
-  static_assert(!kPaired || (kTileM == 128 && kCluster == 2));
+  static_assert(kBlockScales && (!kPaired || (kTileM == 128 && kCluster == 2)));
 
   using Activations = u32[kFragments][kBlocks];  // each is one output of two tokens
 

@@ -3,6 +3,7 @@
 // weights and adds them as the combine kernel does, so the bits are the same.
 
 DEVICE void consume(const Params &params, const WarpPosition &position) {
+  static_assert(!kPingPong && kCluster == 1);
   constexpr u32 kSlotBytes = kTileM * sizeof(Output);
   Scheduler scheduler(params);
   int top_k = params.gather.top_k, slot = scheduler.token * top_k + lane();

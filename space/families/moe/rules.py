@@ -37,12 +37,8 @@ def tiles_hold_whole_blocks(config: Config, target: Target) -> str | None:
 @rule
 def a_block_has_one_slot(config: Config, target: Target) -> str | None:
     """With `fused_combine` a block has one tile of one slot, and its cluster the token's others."""
-    if not config.fused_combine:
-        return None
-    if config.tile_n > WIDTH_STEP:
-        return f"tile_n is {config.tile_n}; with fused_combine it must be {WIDTH_STEP} at most"
-    if config.cluster_m > 1 or config.down_schedule == "pingpong" or config.staged_store:
-        return "fused_combine goes without cluster_m, staged_store and a pingpong down_schedule"
+    if config.fused_combine and (config.cluster_m > 1 or config.down_schedule == "pingpong"):
+        return "fused_combine goes without cluster_m and without a pingpong down_schedule"
     return None
 
 
@@ -108,6 +104,14 @@ def only_few_slots_are_combined(config: Config, problem: Problem) -> str | None:
     return None
 
 
+@problem_rule
+def combining_has_no_idle_choices(config: Config, problem: Problem) -> str | None:
+    """A search should not meet one kernel under two names: each tile holds a single token."""
+    if config.fused_combine and (config.tile_n > WIDTH_STEP or config.staged_store):
+        return f"fused_combine has no use for staged_store, or for a tile_n over {WIDTH_STEP}"
+    return None
+
+
 RULES = (
     needs_hopper,
     tiles_hold_whole_blocks,
@@ -119,4 +123,5 @@ RULES = (
     experts_can_be_sorted,
     only_few_slots_go_unsorted,
     only_few_slots_are_combined,
+    combining_has_no_idle_choices,
 )
