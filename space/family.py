@@ -95,6 +95,10 @@ class Family(ABC, Generic[C]):
         unknown = [word for word in problem.features if word not in self.features]
         return f"does not serve {unknown[0].replace('_', ' ')}" if unknown else None
 
+    def competes(self, problem: Problem) -> bool:
+        """Whether it is searched beside an earlier family that is the problem's default."""
+        return False
+
     @abstractmethod
     def given(self, problem: Problem) -> dict[str, Value]:
         """Return the fields that the problem decides."""

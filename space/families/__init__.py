@@ -83,6 +83,8 @@ def legal_spaces(
 ) -> list[Space]:
     """Return the spaces to search: those of `families`, or else the first that is not empty.
 
+    A later family that `competes` for the problem is searched beside that one.
+
     Raises:
         TiletuneError: No kernel is legal. The message names the rules that removed them.
     """
@@ -91,9 +93,9 @@ def legal_spaces(
     fitting = [] if families else families_for(narrowed, user)
     of_its_kind = [name for name in fitting if problem.kind in FAMILIES[name].kinds]
     for name in families or of_its_kind or fitting:
-        spaces.append(enumerate_space(find_family(name), problem, target, narrowed, user))
-        if spaces[-1].kernels and not families:
-            break
+        family = find_family(name)
+        if families or family.competes(problem) or not any(space.kernels for space in spaces):
+            spaces.append(enumerate_space(family, problem, target, narrowed, user))
     if legal := [space for space in spaces if space.kernels]:
         return legal
     lines = [f"no legal kernel for {problem} on {target.arch}. These rules emptied the space:"]

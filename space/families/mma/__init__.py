@@ -16,6 +16,8 @@ from tiletune.space.target import Hardware, Target, find_target
 from tiletune.space.tensors import ACTIVATIONS
 from tiletune.space.workload import row_range
 
+FEW_ROWS = 16
+
 
 class Mma(Family[MmaConfig]):
     config_type = MmaConfig
@@ -26,6 +28,11 @@ class Mma(Family[MmaConfig]):
     launcher = "mma/launcher.cu.j2"
     build_s = 0.6
     model_error = 0.15
+
+    def competes(self, problem: Problem) -> bool:
+        """With 4-bit weights and few rows, its small tiles fill the GPU more evenly."""
+        few = problem.kind != "moe" and row_range(problem)[1] <= FEW_ROWS
+        return few and problem.weight_format is not None
 
     def given(self, problem: Problem) -> dict[str, Value]:
         return {

@@ -34,6 +34,16 @@ def test_hopper_has_its_own_kernels_but_for_mxfp4_with_f16():
     assert families == ["wgmma", "moe", "mma"]
 
 
+@pytest.mark.slow
+def test_on_hopper_it_competes_for_4_bit_weights_at_few_tokens():
+    def families(problem, *named):
+        return [space.family.name for space in legal_spaces(problem, TARGETS["sm90"], named)]
+
+    assert families(DECODE) == ["wgmma", "mma"]
+    assert families(DECODE, "wgmma") == families(replace(DECODE, m=17)) == ["wgmma"]
+    assert families(replace(DECODE, weight_format=None)) == ["wgmma"]
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
