@@ -1,6 +1,6 @@
 """Fit a family's cost model to its recordings in recordings/fitting/. It needs no GPU.
 
-python benchmarks/fit_cost.py wgmma|cutlass2x [KIND]
+python benchmarks/fit_cost.py wgmma|mma|cutlass2x [KIND]
 
 It rewrites the family's fitted.json. Only the order within a problem matters, most near its top.
 With a kind of problem, only that kind's corrections change, and the others' searches stay the same.
@@ -17,8 +17,10 @@ import numpy as np
 from scipy.optimize import least_squares
 from sklearn.linear_model import Ridge
 
+from tiletune.space.config import Config
 from tiletune.space.families import config_from_key
 from tiletune.space.families.cutlass2x import cost as cutlass2x
+from tiletune.space.families.mma import cost as mma
 from tiletune.space.families.wgmma import cost as wgmma
 from tiletune.space.families.wgmma.cost import Floats
 from tiletune.space.fitted import Estimate, Fit
@@ -32,13 +34,13 @@ LEVEL = 0.5  # the weight of a whole problem's error
 OUTLIER = 0.015  # beyond this, an error counts less than its square
 STIFFNESS = 0.03  # holds a constant that the data says little about
 RIDGE, OWN_SHARE = 1.0, 0.5  # a kind's own corrections are held closer than the shared ones
-FITS = {"wgmma": wgmma.FIT, "cutlass2x": cutlass2x.FIT}
+MODELS = {"wgmma": wgmma, "mma": mma, "cutlass2x": cutlass2x}
 
-Constants = wgmma.Constants | cutlass2x.Constants
+Constants = wgmma.Constants | mma.Constants | cutlass2x.Constants
 
 
-def one_by_one(configs: Sequence[cutlass2x.Config], *arguments: object) -> Estimate:
-    found = (cutlass2x.estimate(config, *arguments) for config in configs)
+def one_by_one(configs: Sequence[Config], *arguments: object) -> Estimate:
+    found = (MODELS[config.family].estimate(config, *arguments) for config in configs)
     times_us, streaming, traits = zip(*found, strict=True)
     columns = {name: np.array([each[name] for each in traits]) for name in traits[0]}
     return Estimate(np.array(times_us), np.array(streaming), columns)
@@ -144,13 +146,13 @@ def load_cases(family: str) -> list[Case]:
 
 
 def main(family: str, only: str | None = None) -> None:
-    cases, constants = load_cases(family), FITS[family].constants
+    cases, constants = load_cases(family), MODELS[family].FIT.constants
     for _ in range(2):  # the weights depend on the fit
         for case in cases:
             case.weigh(constants)
         constants = constants if only else fit_constants(cases, constants)
     report_held_out(cases, constants)
-    write(cases, constants, FITS[family], only)
+    write(cases, constants, MODELS[family].FIT, only)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Time the rows that `fit_cost.py` learns from: plausible kernels, on varied problems.
 
-python benchmarks/record_fitting.py wgmma|cutlass2x FILE.json.xz
+python benchmarks/record_fitting.py wgmma|mma|cutlass2x FILE.json.xz
 
 Their n and k are in neither the suites nor the recordings on which the search is judged.
 """
@@ -9,6 +9,7 @@ import itertools
 import random
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -52,35 +53,51 @@ PRODUCTS = [
     *(Problem.experts(m, n, k, count) for (count, n, k), ms in EXPERTS.items() for m in ms),
 ]
 TRMMS = [Problem.trmm(*size, dtype=dtype) for dtype, sizes in TRIANGLES.items() for size in sizes]
-DRAWN, ROWS = 1000, 170  # kernels for each kind of problem, and trials for each problem
+SMALL = [each for each in PRODUCTS if each.flops < 1e11]
+PACKED = [
+    replace(each, weight_format="mxfp4" if each.groups else "int4g128")
+    for each in SMALL
+    if each.m <= 128 * (each.groups or 1)
+]
 
 
 class Plan(NamedTuple):
     arch: str
     problems: list[Problem]
     own_kernels: int  # each problem's best-ranked, which are built beside the drawn ones
+    drawn: int = 1000  # kernels for each kind of problem
+    rows: int = 170  # trials for each problem
 
 
-PLANS = {"wgmma": Plan("sm90", PRODUCTS + TRMMS, 34), "cutlass2x": Plan("sm80", PRODUCTS, 0)}
+PLANS = {
+    "wgmma": Plan("sm90", PRODUCTS + TRMMS, 34),
+    "mma": Plan("sm80", SMALL + PACKED, 6, drawn=50, rows=36),
+    "cutlass2x": Plan("sm80", PRODUCTS, 0),
+}
+
+
+def kind_of(problem: Problem) -> tuple:
+    """Problems of one kind can run the same kernels."""
+    return problem.kind, problem.dtype, problem.weight_format
 
 
 def choose_rows(
-    spaces: dict[Problem, Space], machine: Machine, own_kernels: int
+    spaces: dict[Problem, Space], machine: Machine, plan: Plan
 ) -> dict[Problem, list[Config]]:
     """The best-ranked of the shared kernels, by estimates that are doubted."""
     rng, ranked, shared = random.Random(0), {}, {}
     for problem, space in spaces.items():
         ranked[problem] = rank([space], machine.hardware)
-        if (kind := (problem.kind, problem.dtype)) not in shared:
-            drawn = itertools.islice(shuffled_rows([space], 0), DRAWN)
+        if (kind := kind_of(problem)) not in shared:
+            drawn = itertools.islice(shuffled_rows([space], 0), plan.drawn)
             shared[kind] = {config.kernel_name for config in drawn}
-        shared[kind] |= {c.config.kernel_name for c in ranked[problem][:own_kernels]}
+        shared[kind] |= {c.config.kernel_name for c in ranked[problem][: plan.own_kernels]}
     rows = {}
     for problem, space in spaces.items():
-        names, doubt = shared[problem.kind, problem.dtype], 3 * space.family.model_error
+        names, doubt = shared[kind_of(problem)], 3 * space.family.model_error
         first, *rest = (c for c in ranked[problem] if c.config.kernel_name in names)
         rest.sort(key=lambda c: c.predicted_us * rng.lognormvariate(0, doubt))
-        guessed = [candidate.config for candidate in rest[:ROWS]]
+        guessed = [candidate.config for candidate in rest[: plan.rows]]
         launched = (rng.choice([c, rng.choice(space.launches(c))]) for c in guessed)
         rows[problem] = [first.config, *launched]
     return rows
@@ -91,7 +108,7 @@ def main(family: str, file: str) -> None:
     machine = find_machine(plan.arch, require_gpu=True)
     environment = machine.environment(machine.toolchain())
     spaces = {each: legal_spaces(each, machine.target, [family])[0] for each in plan.problems}
-    chosen = choose_rows(spaces, machine, plan.own_kernels)
+    chosen = choose_rows(spaces, machine, plan)
     with (
         tempfile.TemporaryDirectory() as folder,
         Store(Path(folder)) as store,
