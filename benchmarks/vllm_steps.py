@@ -25,11 +25,12 @@ from tiletune.inputs.reading import read_problems
 
 ENGINES_AT_ONCE = 9  # each holds about 8 GiB
 OUT = Path("tune-out/vllm").absolute()
-# A model, whether it is in block-scaled fp8, and the speed-ups sought in decode and in prefill.
+# A model, the format of its weights, and the speed-ups sought in decode and in prefill.
 CASES = {
-    "llama-bf16": ("llama-3-8b", False, 1.04, 1.00),
-    "qwen3-bf16": ("qwen3-30b-a3b", False, 1.06, 1.08),
-    "qwen3-fp8": ("qwen3-30b-a3b", True, 1.12, 1.08),
+    "llama-bf16": ("llama-3-8b", "bf16", 1.04, 1.00),
+    "llama-int4": ("llama-3-8b", "int4", 1.08, 1.00),
+    "qwen3-bf16": ("qwen3-30b-a3b", "bf16", 1.06, 1.08),
+    "qwen3-fp8": ("qwen3-30b-a3b", "fp8", 1.12, 1.08),
 }
 FP8_SETTINGS = {
     "no DeepGEMM": {"VLLM_USE_DEEP_GEMM": 0},

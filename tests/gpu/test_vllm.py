@@ -26,7 +26,7 @@ MODEL = {
 }
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["bf16", "block fp8"])
+@pytest.fixture(scope="module", params=["bf16", "fp8", "int4"])
 def folder(request, tmp_path_factory):
     """Holds a model, its recording, and a bundle of the recorded sizes that the steps have."""
     if not find_spec("vllm") or find_machine().device.capability != 90:
@@ -35,7 +35,12 @@ def folder(request, tmp_path_factory):
     write_checkpoint(folder / "model", MODEL, request.param)
     serve(folder, "compiled", TILETUNE_RECORD=folder / "seen")
     seen = read_problems([folder / "seen"]).problems
-    problems = [problem for problem in seen if problem.m in (*BATCHES, PREFILL_TOKENS)]
+    # A 4-bit layer is taken at every size or at none, so it is also tuned between them.
+    problems = [
+        each
+        for each in seen
+        if each.m in (*BATCHES, PREFILL_TOKENS) or (each.weight_format and each.m in (64, 512))
+    ]
     tiletune.tune(problems, out=folder / "tuned", trials=8, require_gpu=True)
     tiletune.export_bundle(folder / "tuned")
     return folder
@@ -65,6 +70,17 @@ def test_steps_are_as_right_and_no_slower(folder, mode):
     assert any(ours[step]["tuned_us"] for step in STEPS)
     for step in STEPS:  # with room for the noise between two processes
         assert ours[step]["gpu_us"] <= 1.05 * stock[step]["gpu_us"], step
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_4_bit_layers_are_right_and_held_once(folder, mode):
+    if "gptq" not in (folder / "model/config.json").read_text():
+        pytest.skip("needs 4-bit weights")
+    bundle = {"TILETUNE_BUNDLE": folder / "tuned/bundle", "TILETUNE_MAX_SLOWDOWN": 1000}
+    stock, ours = serve(folder, mode), serve(folder, mode, **bundle)
+    assert "taken at every m" in ours["log"] and "differs from" not in ours["log"]
+    assert ours["logit_error"] <= 1.2 * stock["logit_error"]
+    assert ours["memory_bytes"] <= stock["memory_bytes"] + (256 << 20)
 
 
 def test_a_cached_graph_outlives_its_bundle(folder):

@@ -51,7 +51,7 @@ class Engine:
 
     device, environment, is_first_rank = torch.device("cpu"), "a CPU", True
     sizes = head_sizes = standard_sizes([24], 100)
-    step_context = nullcontext
+    graph_tokens, step_context = 24, nullcontext
 
     def __init__(self, folder, other_ranks=()):
         self.cache_folder, self.other_ranks, self.graph_digest = folder / "cache", other_ranks, None

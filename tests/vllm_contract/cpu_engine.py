@@ -59,6 +59,7 @@ class Setup:
         bundle: Names a CPU bundle that has `problems`; a path is a real one.
         slower_from: The m from which a rank times the bundle slower, for each rank.
         prepare: Is given a `MonkeyPatch` before vLLM starts.
+        load_format: With "safetensors", the weights are those in `model/` under the folder.
     """
 
     model: dict
@@ -70,6 +71,7 @@ class Setup:
     slower_from: tuple[int, ...] = (10**9, 10**9)
     options: dict = field(default_factory=dict)
     prepare: object = None
+    load_format: str = "dummy"
 
 
 @dataclass
@@ -84,6 +86,8 @@ class Outcome:
     graphs_compiled: int
     weights_kept: bool
     workspace_bytes: int
+    model_bytes: int
+    kernels: str
 
     @property
     def text(self):
@@ -104,7 +108,8 @@ class Worker(WorkerBase):
     def load_model(self):
         with set_current_vllm_config(self.vllm_config):
             self.model = get_model(vllm_config=self.vllm_config)
-        for name, weight in self.model.named_parameters():
+        is_dummy = self.load_config.load_format == "dummy"
+        for name, weight in self.model.named_parameters() if is_dummy else ():
             is_shard = "proj" in name or "experts" in name
             torch.manual_seed(zlib.crc32(name.encode()) + self.rank * is_shard)
             weight.data.copy_(_random_like(name, weight))
@@ -125,6 +130,11 @@ def _random_like(name, weight):
 
 def _addresses(model):
     return {name: (each.data_ptr(), each.stride()) for name, each in model.named_parameters()}
+
+
+def _bytes_held(model):
+    memory = (each.untyped_storage() for each in (*model.parameters(), *model.buffers()))
+    return sum({each.data_ptr(): each.nbytes() for each in memory}.values())
 
 
 def run(folder: Path, setup: Setup) -> list[Outcome]:
@@ -193,6 +203,8 @@ def _serve(folder, setup, rank, meeting):
         compilation_counter.num_aot_compiles,
         weights_kept=worker.loaded == _addresses(worker.model),
         workspace_bytes=workspace_bytes,
+        model_bytes=_bytes_held(worker.model),
+        kernels=" ".join(router.key for router in getattr(worker, "tiletune_routers", ())),
     )
 
 
@@ -206,7 +218,7 @@ def _start_worker(folder, setup, rank, meeting):
     compilation["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}  # need CUDA
     config = EngineArgs(
         model=str(folder / "model"),
-        load_format="dummy",
+        load_format=setup.load_format,
         skip_tokenizer_init=True,
         max_num_batched_tokens=max(STEPS),
         max_num_seqs=16,

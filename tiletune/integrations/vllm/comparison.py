@@ -1,7 +1,7 @@
 """Compares a bundle with vLLM's own kernels on a model's real weights: results, then times."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
 
 import torch
@@ -15,6 +15,7 @@ from tiletune.integrations.vllm.timing_cache import TimingCache
 
 _CHECKED_TOKENS = 16
 _TIMED_LAYERS = 8
+_TRIAL_BYTES = 1 << 30  # fewer layers are timed if their copies would take more
 # Relative errors in the norm. A misread layout or scale gives about 1; two independent roundings
 # of a whole expert layer's activations to fp8 give about 0.08.
 _TOLERANCE, _QUANTIZED_TOLERANCE = 0.02, 0.15
@@ -44,7 +45,8 @@ class Comparison:
             m = nearest(served or router.sizes, _CHECKED_TOKENS)
             with self._step_context():
                 for site in router.sites:
-                    self._check(router, site, site.sample(m, self._generator), bool(served))
+                    with site.trial() if served else nullcontext():
+                        self._check(router, site, site.sample(m, self._generator), bool(served))
 
     def timings(self, router: Router, cache: TimingCache) -> dict[int, Timing]:
         """Times each size that has a kernel and is not in the cache.
@@ -54,8 +56,12 @@ class Comparison:
         """
         timings = cache.read(router.key)
         if missing := [m for m in router.sizes if m not in timings and router.has_kernel(m)]:
-            with self._step_context():
-                timings |= {m: self._time(router, m) for m in reversed(missing)}
+            fitting = _TRIAL_BYTES // max(router.sites[0].trial_bytes, 1)
+            sites = router.sites[: max(min(fitting, _TIMED_LAYERS), 1)]
+            with self._step_context(), ExitStack() as trials:
+                for site in sites:
+                    trials.enter_context(site.trial())
+                timings |= {m: self._time(router, sites, m) for m in reversed(missing)}
             cache.write(router.key, timings)
         return timings
 
@@ -63,8 +69,8 @@ class Comparison:
     def _timer(self) -> Timer:
         return Timer(self._device)
 
-    def _time(self, router: Router, m: int) -> Timing:
-        calls = [(site, site.sample(m, self._generator)) for site in router.sites[:_TIMED_LAYERS]]
+    def _time(self, router: Router, sites: list[Site], m: int) -> Timing:
+        calls = [(site, site.sample(m, self._generator)) for site in sites]
         self._check(router, *calls[0], has_kernel=True)
         return self._timer.compare(
             [partial(router.run_tuned, site, operands) for site, operands in calls],

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -18,6 +18,7 @@ from vllm.v1.worker import workspace
 
 from tiletune.errors import TiletuneError
 from tiletune.integrations.vllm.layers import find_sites
+from tiletune.integrations.vllm.layers.packed_layouts import forget_layouts
 from tiletune.integrations.vllm.site import Site
 from tiletune.integrations.vllm.sizes import standard_sizes
 from tiletune.serving.pytorch import eager
@@ -25,6 +26,7 @@ from tiletune.serving.pytorch import eager
 T = TypeVar("T")
 
 _GRAPH_FACTOR = "TILETUNE_REDIRECTED_LAYERS"
+_WEIGHT_TRANSFERS = ("reload_weights", "save_sharded_state", "save_tensorized_model")
 
 
 class Engine:
@@ -33,12 +35,13 @@ class Engine:
     Attributes:
         sizes: The numbers of tokens at which layers are timed and recorded.
         head_sizes: The same for `lm_head`.
+        graph_tokens: The size of the largest CUDA graph, or 0.
         cache_folder: Where timings are kept.
     """
 
     def __init__(self, worker: Any) -> None:
         self._config, self._model = worker.vllm_config, worker.get_model()
-        self._ranks = get_tp_group()
+        self._worker, self._ranks = worker, get_tp_group()
         self._compile_factors = envs.environment_variables
         self.device: torch.device = worker.device
         self.is_first_rank: bool = self._ranks.rank_in_group == 0
@@ -46,6 +49,7 @@ class Engine:
 
         scheduler, compilation = self._config.scheduler_config, self._config.compilation_config
         graphs = compilation.cudagraph_capture_sizes or []
+        self.graph_tokens: int = max(graphs, default=0)
         self.sizes = standard_sizes(graphs, scheduler.max_num_batched_tokens)
         rows = max([scheduler.max_num_seqs, *graphs])
         self.head_sizes = standard_sizes(graphs, min(rows, scheduler.max_num_batched_tokens))
@@ -104,6 +108,23 @@ class Engine:
         values = [value] * self._ranks.world_size
         torch.distributed.all_gather_object(values, value, group=self._ranks.cpu_group)
         return values
+
+    def refuse_weight_transfers(self) -> None:
+        """Makes the worker's methods fail that load or save weights in vLLM's layout."""
+
+        def refuse(*arguments: object, **options: object) -> NoReturn:
+            raise TiletuneError(
+                "tiletune has repacked this engine's 4-bit weights, so vLLM cannot reload or save "
+                "them; start it without TILETUNE_BUNDLE"
+            )
+
+        for method in _WEIGHT_TRANSFERS:
+            setattr(self._worker, method, refuse)
+
+    def release_memory(self) -> None:
+        """Gives back what reading 4-bit weights took, before the KV cache is sized."""
+        forget_layouts()
+        torch.cuda.empty_cache()
 
     def separate_compile_cache(self, digest: str) -> None:
         """Keeps graphs apart on the disk unless the same layers are redirected in them."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Generator, Tensor
@@ -64,6 +65,15 @@ class Site(ABC):
         """Redirects the method on this object alone. Its class and its weights stay as they are."""
         self.router = router
         setattr(self._owner, self._method, self.redirected)
+
+    def trial(self) -> AbstractContextManager[None]:
+        """Lets `tuned` run beside `stock`, on a copy of the weights if it needs one."""
+        return nullcontext()
+
+    @property
+    def trial_bytes(self) -> int:
+        """The memory that a `trial` takes."""
+        return 0
 
     @abstractmethod
     def redirected(self, *arguments: Any, **options: Any) -> Tensor:

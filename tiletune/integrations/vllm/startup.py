@@ -17,8 +17,11 @@ from tiletune.errors import TiletuneError
 from tiletune.integrations.vllm.comparison import Comparison
 from tiletune.integrations.vllm.log import explain, log_inactive, logger
 from tiletune.integrations.vllm.recorder import Recorder
+from tiletune.integrations.vllm.repacked_router import RepackedRouter
+from tiletune.integrations.vllm.repacked_site import RepackedSite
 from tiletune.integrations.vllm.router import Router
-from tiletune.integrations.vllm.site import Unsupported
+from tiletune.integrations.vllm.site import Site, Unsupported
+from tiletune.integrations.vllm.step_choice import Steps, slowdown_limit_percent
 from tiletune.integrations.vllm.summary import describe_left, describe_routes
 from tiletune.integrations.vllm.timing import Timing
 from tiletune.integrations.vllm.timing_cache import TimingCache
@@ -37,12 +40,14 @@ class Findings:
         bundle_digest: Identifies the bundle's files; empty without a bundle.
         timings: For each key, by m.
         left: The reason for each layer that stays with vLLM.
+        declined: The same for the 4-bit layers that are still recorded.
     """
 
     failure: str | None = None
     bundle_digest: str = ""
     timings: dict[str, dict[int, Timing]] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
+    declined: dict[str, str] = field(default_factory=dict)
 
 
 def start(engine: Engine, bundle: Path | None, recording: Path | None) -> list[Router]:
@@ -66,12 +71,14 @@ def start(engine: Engine, bundle: Path | None, recording: Path | None) -> list[R
         router.sites = [site for site in router.sites if site.name not in agreed.left]
         router.timings = agreed.timings.get(router.key, {})
     routers = [router for router in routers if router.sites]
+    if bundle:
+        _repack(engine, routers, agreed.declined)
     taken = [router for router in routers if any(map(router.route, router.sizes))]
     # A layer that gains at no size is not touched, and so costs nothing.
     redirected = [(site, each) for each in (routers if recorder else taken) for site in each.sites]
     for site, router in redirected:
         site.install(router)
-    if traced := [(site.name, site.key) for site, _ in redirected if site.is_traced]:
+    if traced := [_in_graph(site) for site, _ in redirected if site.is_traced]:
         engine.separate_compile_cache(_digest(repr((__version__, traced)).encode()))
     if recorder:
         recorder.start()
@@ -104,7 +111,9 @@ def _examine(
     for site in sites:
         groups[site.key].append(site)
     routers = [
-        Router(group, engine.head_sizes if group[0].is_head else engine.sizes, engine.device)
+        (RepackedRouter if isinstance(group[0], RepackedSite) else Router)(
+            group, engine.head_sizes if group[0].is_head else engine.sizes, engine.device
+        )
         for group in groups.values()
     ]
     if recorder:
@@ -121,7 +130,50 @@ def _examine(
             findings.timings[router.key] = comparison.timings(router, cache)
         except Unsupported as reason:
             findings.left |= {site.name: str(reason) for site in router.sites}
+    if bundle:
+        findings.declined = _decline(engine, routers, findings)
     return recorder, routers
+
+
+def _decline(engine: Engine, routers: list[Router], findings: Findings) -> dict[str, str]:
+    """The reason for each 4-bit layer that this rank would not take."""
+    reasons, timings = {}, {}
+    for router in routers:
+        if not isinstance(router, RepackedRouter) or router.key not in findings.timings:
+            continue
+        if router.untuned_sizes:
+            reasons[router.key] = (
+                f"a 4-bit layer needs a kernel for every size, and the bundle has none for "
+                f"m = {router.untuned_sizes[-1]}"
+            )
+        elif engine.is_first_rank:
+            timings[router.key] = {m: findings.timings[router.key][m] for m in router.sizes}
+    counts = {router.key: len(router.sites) for router in routers}
+    reasons |= Steps(timings, counts, engine.graph_tokens).decline(slowdown_limit_percent())
+    return {
+        site.name: reasons[router.key]
+        for router in routers
+        if router.key in reasons
+        for site in router.sites
+    }
+
+
+def _repack(engine: Engine, routers: list[Router], declined: dict[str, str]) -> None:
+    """Takes the 4-bit layers that no rank declined."""
+    candidates = [router for router in routers if isinstance(router, RepackedRouter)]
+    for router in candidates:
+        reasons = (declined[site.name] for site in router.sites if site.name in declined)
+        router.declined = next(reasons, None)
+        if router.declined is None:
+            router.take()
+            engine.refuse_weight_transfers()
+    if candidates:
+        engine.release_memory()
+
+
+def _in_graph(site: Site) -> tuple[str, str, bool]:
+    """What a compiled graph holds of a layer. A repacked one gives it other tensors."""
+    return site.name, site.key, isinstance(site, RepackedSite) and site.is_repacked
 
 
 def open_bundle(folder: Path) -> tuple[Dispatcher, str]:
@@ -149,6 +201,7 @@ def _agree(ranks: list[Findings]) -> Findings:
     for rank in reversed(ranks):  # the first rank that has a layer decides
         agreed.timings |= rank.timings
         agreed.left |= rank.left
+        agreed.declined |= rank.declined
     return agreed
 
 

@@ -14,10 +14,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from tiletune.integrations.vllm.layers.experts import ExpertsSite
 from tiletune.integrations.vllm.layers.fp8_linear import fp8_site
 from tiletune.integrations.vllm.layers.linear import linear_site
+from tiletune.integrations.vllm.layers.packed_linear import packed_site
+from tiletune.integrations.vllm.repacked_site import RepackedSite
 from tiletune.integrations.vllm.site import Site, Unsupported
 
 # Each returns None for a layer of another kind, and raises `Unsupported` for a variant of its own.
-DENSE_KINDS = (linear_site, fp8_site)
+DENSE_KINDS = (linear_site, fp8_site, packed_site)
 
 
 def find_sites(model: nn.Module, config: Any) -> tuple[list[Site], dict[str, str]]:
@@ -29,15 +31,20 @@ def find_sites(model: nn.Module, config: Any) -> tuple[list[Site], dict[str, str
     for name, layer in model.named_modules():
         try:
             if isinstance(layer, RoutedExperts):
-                sites.append(ExpertsSite(name, layer))
+                site: Site = ExpertsSite(name, layer)
             elif isinstance(layer, LinearBase):
                 _require_unfused(config.compilation_config)
-                sites.append(_dense_site(name, layer, config.model_config.dtype))
+                site = _dense_site(name, layer, config.model_config.dtype)
             elif isinstance(layer, head_type):
                 if config.model_config.head_dtype != config.model_config.dtype:
                     raise Unsupported("head_dtype is not the model's type")
-                sites.append(_dense_site(name, layer, config.model_config.dtype))
-                sites[-1].is_head = True
+                site = _dense_site(name, layer, config.model_config.dtype)
+                site.is_head = True
+            else:
+                continue
+            if isinstance(site, RepackedSite):
+                _require_repackable(site, config)
+            sites.append(site)
         except Unsupported as reason:
             left[name] = str(reason)
     return sites, left
@@ -49,6 +56,20 @@ def _dense_site(name: str, layer: nn.Module, dtype: torch.dtype) -> Site:
             return site
     method = getattr(layer, "scheme", None) or layer.quant_method
     raise Unsupported(f"the plug-in does not serve {type(method).__name__}")
+
+
+def _require_repackable(site: Site, config: Any) -> None:
+    """Nothing may write to the weights in vLLM's layout once they are in ours."""
+    if site.is_head:
+        raise Unsupported("it is a 4-bit lm_head")
+    modes = {
+        "sleep mode": config.model_config.enable_sleep_mode,
+        "weight transfer": config.weight_transfer_config,
+        "expert load balancing": config.parallel_config.enable_eplb,
+        "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
+    }
+    if mode := next((mode for mode, is_on in modes.items() if is_on), None):
+        raise Unsupported(f"{mode} needs its 4-bit weights in vLLM's layout")
 
 
 def _require_unfused(compilation: Any) -> None:

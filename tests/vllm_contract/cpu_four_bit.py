@@ -1,0 +1,142 @@
+"""PyTorch in place of Marlin's and Machete's GPU code. Import `cpu_platform` first.
+
+Marlin's order of codes is the real one, from the reference in vLLM's own test helpers. Machete's
+has its tiles of 128 outputs and 64 inputs, with a made-up order inside each.
+"""
+
+from functools import partial
+
+import torch
+from packed_samples import values_of
+from vllm import _custom_ops as ops
+from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.kernels.linear.mixed_precision import machete
+from vllm.model_executor.layers.quantization import auto_awq
+from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_test
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
+
+_IN_TILE = torch.randperm(128 * 64, generator=torch.Generator().manual_seed(0))
+
+
+def unpacked(words):
+    """Eight codes for each word, along the last axis."""
+    return torch.stack([words >> shift & 15 for shift in range(0, 32, 4)], -1).flatten(-2)
+
+
+def packed(codes):
+    return sum(codes[..., place::8].int() << 4 * place for place in range(8))
+
+
+class _Hopper:
+    def is_cuda(self):
+        return True
+
+    def __getattr__(self, name):
+        return getattr(current_platform, name)
+
+
+def install(patch, possible=(kernels.MacheteLinearKernel, kernels.MarlinLinearKernel)):
+    """Has vLLM choose between its 4-bit kernels as on sm90."""
+    capability = classmethod(lambda *_, **__: DeviceCapability(9, 0))
+    patch.setattr(type(current_platform), "get_device_capability", capability)
+    for module in (auto_awq, machete, kernels.mixed_precision.marlin):
+        patch.setattr(module, "current_platform", _Hopper())
+    patch.setitem(kernels._POSSIBLE_KERNELS, current_platform._enum, list(possible))
+    patch.setattr(marlin_utils, "num_compute_units", lambda *_: 4)
+    for name, function in _OPERATORS.items():
+        patch.setattr(torch.ops._C, name, function, raising=False)
+    patch.setattr(ops, "machete_mm", _machete_mm)
+    patch.setattr(ops, "permute_cols", lambda x, perm: x[:, perm])
+
+
+install_marlin = partial(install, possible=[kernels.MarlinLinearKernel])
+
+
+def _machete_prepack(words, *types):
+    assert words.stride(0) == 1
+    codes = unpacked(words.t())
+    tiles = codes.view(-1, 128, codes.shape[1] // 64, 64).permute(2, 0, 1, 3).flatten(2)
+    return packed(tiles[..., _IN_TILE]).view(words.shape)
+
+
+@torch.library.custom_op("contract::machete", mutates_args=())
+def _machete(
+    a: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None
+) -> torch.Tensor:
+    k, n = a.shape[1], words.shape[1]
+    tiles = unpacked(words.view(k // 64, -1, 1024))[..., _IN_TILE.argsort()]
+    codes = tiles.unflatten(2, (128, 64)).permute(0, 3, 1, 2).reshape(len(scales), -1, n)
+    scales = scales.double()[:, None]
+    weights = codes * scales + (-8 * scales if zeros is None else zeros[:, None])
+    return (a.double() @ weights.reshape(k, n)).to(a.dtype)
+
+
+_machete.register_fake(lambda a, words, *rest: a.new_empty(a.shape[0], words.shape[1]))
+
+
+def _machete_mm(a, b_q, b_type, b_group_zeros, b_group_scales, b_group_size):
+    return _machete(a, b_q, b_group_scales, b_group_zeros)
+
+
+def _in_marlin_order(by_input):
+    order = marlin_utils_test.get_weight_perm(4)
+    return marlin_utils_test.marlin_permute_weights(by_input, *by_input.shape, order)
+
+
+def _marlin_repack(words, *sizes):
+    assert words.is_contiguous()
+    return packed(_in_marlin_order(unpacked(words.t()).t().contiguous()))
+
+
+def _undone(rearrange, moved, shape):
+    places = rearrange(torch.arange(moved.numel()).view(shape)).flatten().argsort()
+    return moved.flatten()[places].view(shape)
+
+
+def marlin_values(words, scales, zeros):
+    """The weights [n,k] of one matrix."""
+    (groups, n), k = scales.shape, 16 * len(words)
+    codes = _undone(_in_marlin_order, unpacked(words), (k, n))
+    by_group = partial(
+        marlin_utils.marlin_permute_scales, size_k=k, size_n=n, group_size=k // groups
+    )
+    format = f"int4g{k // groups}"
+    if scales.dtype == torch.float8_e8m0fnu:
+        format, scales = "mxfp4", scales.view(torch.uint8).view(-1, 2, 2).mT
+    if zeros is not None and zeros.numel():
+        zeros = _undone(by_group, unpacked(zeros).view(-1, 2, 4).mT, (groups, n)).t()
+    else:
+        zeros = None
+    return values_of(codes.t(), _undone(by_group, scales, (groups, n)).t(), zeros, format)
+
+
+def marlin_bias(bias):
+    return None if bias is None else _undone(marlin_utils.marlin_permute_bias, bias, bias.shape)
+
+
+@torch.library.custom_op("contract::marlin", mutates_args=())
+def _marlin(
+    a: torch.Tensor,
+    words: torch.Tensor,
+    bias: torch.Tensor | None,
+    scales: torch.Tensor,
+    zeros: torch.Tensor | None,
+) -> torch.Tensor:
+    product = a.double() @ marlin_values(words, scales, zeros).t()
+    return (product if bias is None else product + marlin_bias(bias)).to(a.dtype)
+
+
+_marlin.register_fake(lambda a, words, *rest: a.new_empty(a.shape[0], words.shape[1] // 2))
+
+
+def _marlin_gemm(a, c, words, bias, scales, *rest):
+    """Of the rest, the zero points are the first tensor."""
+    return _marlin(a, words, bias, scales, next(each for each in rest if each is not None))
+
+
+_OPERATORS = {
+    "machete_prepack_B": _machete_prepack,
+    "gptq_marlin_repack": _marlin_repack,
+    "marlin_gemm": _marlin_gemm,
+}
