@@ -23,6 +23,7 @@ from vllm.compilation.counter import compilation_counter
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
@@ -47,7 +48,7 @@ TIED |= {"tie_word_embeddings": True, "num_attention_heads": 4, "dtype": "float1
 MOE = LLAMA | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
 MOE |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 
-for _model in (LlamaForCausalLM, Qwen3ForCausalLM, Qwen3MoeForCausalLM):
+for _model in (GptOssForCausalLM, LlamaForCausalLM, Qwen3ForCausalLM, Qwen3MoeForCausalLM):
     ModelRegistry.register_model(_model.__name__, _model)  # or a subprocess would inspect it
 
 
@@ -72,6 +73,7 @@ class Setup:
     options: dict = field(default_factory=dict)
     prepare: object = None
     load_format: str = "dummy"
+    moe_backend: str = "triton"
 
 
 @dataclass
@@ -224,7 +226,7 @@ def _start_worker(folder, setup, rank, meeting):
         max_num_seqs=16,
         distributed_executor_backend="mp",
         compilation_config=compilation,
-        moe_backend="triton",
+        moe_backend=setup.moe_backend,
         **setup.options,
     ).create_engine_config()
     arguments = {"vllm_config": config, "rank": rank, "local_rank": rank}

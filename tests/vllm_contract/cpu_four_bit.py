@@ -1,4 +1,4 @@
-"""PyTorch in place of Marlin's and Machete's GPU code. Import `cpu_platform` first.
+"""PyTorch in place of the GPU code of vLLM's 4-bit kernels. Import `cpu_platform` first.
 
 Marlin's order of codes is the real one, from the reference in vLLM's own test helpers. Machete's
 has its tiles of 128 outputs and 64 inputs, with a made-up order inside each.
@@ -7,14 +7,17 @@ has its tiles of 128 outputs and 64 inputs, with a made-up order inside each.
 from functools import partial
 
 import torch
+from layer_samples import layer_in_f64
 from packed_samples import values_of
 from vllm import _custom_ops as ops
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear.mixed_precision import machete
+from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 from vllm.model_executor.layers.quantization import auto_awq
 from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_test
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
+from vllm.utils.import_utils import has_triton_kernels
 
 _IN_TILE = torch.randperm(128 * 64, generator=torch.Generator().manual_seed(0))
 
@@ -48,6 +51,8 @@ def install(patch, possible=(kernels.MacheteLinearKernel, kernels.MarlinLinearKe
         patch.setattr(torch.ops._C, name, function, raising=False)
     patch.setattr(ops, "machete_mm", _machete_mm)
     patch.setattr(ops, "permute_cols", lambda x, perm: x[:, perm])
+    patch.setattr(MarlinExperts, "_supports_current_device", staticmethod(lambda: True))
+    patch.setattr(MarlinExperts, "apply", _marlin_experts)
 
 
 install_marlin = partial(install, possible=[kernels.MarlinLinearKernel])
@@ -135,7 +140,57 @@ def _marlin_gemm(a, c, words, bias, scales, *rest):
     return _marlin(a, words, bias, scales, next(each for each in rest if each is not None))
 
 
+def _awq_repack(words, *sizes):
+    by_input = unpacked(words).unflatten(1, (-1, 2, 4)).mT.flatten(1)
+    return packed(_in_marlin_order(by_input))
+
+
+def _marlin_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **call):
+    def stack(words, scales, zeros):
+        zeros = [None] * len(words) if zeros is None else zeros
+        return torch.stack(list(map(marlin_values, words, scales, zeros)))
+
+    ids = topk_ids if call["expert_map"] is None else call["expert_map"][topk_ids]
+    weights = stack(w1, self.w1_scale, self.w1_zp), stack(w2, self.w2_scale, self.w2_zp)
+    activation = call["activation"].value.replace("swigluoai", "swiglu_oai")
+    rest = marlin_bias(self.w1_bias), marlin_bias(self.w2_bias), activation
+    output.copy_(layer_in_f64(hidden_states, *weights, ids, topk_weights, *rest))
+
+
+def install_triton(patch):
+    """Also gpt-oss's default experts, whose weights Triton's real code lays out for sm90."""
+    install(patch)
+    assert has_triton_kernels()
+    from triton_kernels.tensor_details import layout
+    from vllm.model_executor.layers.fused_moe.experts import gpt_oss_triton_kernels_moe as experts
+    from vllm.model_executor.layers.fused_moe.oracle import mxfp4
+
+    swizzle, values = mxfp4._swizzle_mxfp4, {}
+
+    def swizzle_and_keep(pairs, scales, *options):
+        codes = torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
+        swizzled = swizzle(pairs, scales, *options)
+        values[id(swizzled[0])] = values_of(codes, scales, None, "mxfp4")
+        return swizzled
+
+    def forward(hidden_states, w1, w2, gating_output, topk, quant_config, expert_map, **_):
+        assert w1.storage.data.numel() and w1.storage.layout.name == "HOPPER_VALUE"
+        logits, ids = gating_output.float().softmax(1).topk(topk)
+        ids = ids if expert_map is None else expert_map[ids]
+        routing = ids, logits / logits.sum(1, keepdim=True)
+        rest = quant_config.w1_bias, quant_config.w2_bias, "swiglu_oai"
+        result = layer_in_f64(hidden_states, values[id(w1)], values[id(w2)], *routing, *rest)
+        return result.to(hidden_states.dtype)
+
+    patch.setattr(layout, "cuda_capability_geq", lambda major, minor=0: major <= 9)
+    patch.setattr(layout, "is_hip_cdna4", lambda: False)
+    patch.setattr(mxfp4, "_swizzle_mxfp4", swizzle_and_keep)
+    patch.setattr(experts, "_triton_kernel_moe_supports_current_device", lambda: True)
+    patch.setattr(experts, "triton_kernel_moe_forward", forward)
+
+
 _OPERATORS = {
+    "awq_marlin_repack": _awq_repack,
     "machete_prepack_B": _machete_prepack,
     "gptq_marlin_repack": _marlin_repack,
     "marlin_gemm": _marlin_gemm,

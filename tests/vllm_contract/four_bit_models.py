@@ -11,12 +11,7 @@ from tiletune.space.weight_formats import WEIGHT_FORMATS
 def write_checkpoint(folder, model, kind=None, format="int4g128", **settings):
     """Returns the model's configuration. Without a `kind`, the same weights are widened."""
     torch.manual_seed(0)
-    dtype, hidden = getattr(torch, model["dtype"]), model["hidden_size"]
-    tensors = {
-        "model.embed_tokens.weight": torch.randn(model["vocab_size"], hidden),
-        "model.norm.weight": torch.ones(hidden),
-        "lm_head.weight": torch.randn(model["vocab_size"], hidden) / 16,
-    }
+    dtype, tensors = getattr(torch, model["dtype"]), _outside_layers(model)
     for layer in range(model["num_hidden_layers"]):
         prefix = f"model.layers.{layer}"
         tensors |= {f"{prefix}.{name}": each for name, each in _unquantized(model).items()}
@@ -26,15 +21,52 @@ def write_checkpoint(folder, model, kind=None, format="int4g128", **settings):
             if model.get("attention_bias") and "attn" in name:
                 stored["bias"] = torch.randn(shape[0])
             tensors |= {f"{prefix}.{name}.{part}": each for part, each in stored.items()}
+    _save(folder, tensors, dtype)
+    if kind is None:
+        return model
+    return model | {"quantization_config": _settings(kind, WEIGHT_FORMATS[format]) | settings}
+
+
+def write_gpt_oss(folder, model):
+    """Returns the model's configuration. Only its experts are in MXFP4."""
+    torch.manual_seed(0)
+    hidden, width, experts = (
+        model[key] for key in ("hidden_size", "intermediate_size", "num_local_experts")
+    )
+    tensors = _outside_layers(model)
+    for layer in range(model["num_hidden_layers"]):
+        inside = _unquantized(model) | {
+            "self_attn.sinks": torch.zeros(model["num_attention_heads"])
+        }
+        shapes = {name: shape for name, shape in _matrices(model).items() if "attn" in name}
+        for name, (n, k) in (shapes | {"mlp.router": (experts, hidden)}).items():
+            inside |= {f"{name}.weight": torch.randn(n, k) / 16, f"{name}.bias": torch.randn(n) / 4}
+        for name, shape in {"gate_up": (2 * width, hidden), "down": (hidden, width)}.items():
+            codes, scales, _ = plain_weights((experts, *shape), "mxfp4")
+            pairs = (codes[..., ::2] | codes[..., 1::2] << 4).unflatten(-1, (-1, 16))
+            parts = {"blocks": pairs, "scales": scales, "bias": torch.randn(experts, shape[0]) / 4}
+            inside |= {f"mlp.experts.{name}_proj_{part}": each for part, each in parts.items()}
+        tensors |= {f"model.layers.{layer}.{name}": each for name, each in inside.items()}
+    _save(folder, tensors, torch.bfloat16)
+    return model | {"quantization_config": {"quant_method": "mxfp4"}}
+
+
+def _save(folder, tensors, dtype):
     tensors = {
         name: (each.to(dtype) if each.is_floating_point() else each).contiguous()
         for name, each in tensors.items()
     }
     (folder / "model").mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model/model.safetensors")
-    if kind is None:
-        return model
-    return model | {"quantization_config": _settings(kind, WEIGHT_FORMATS[format]) | settings}
+
+
+def _outside_layers(model):
+    shape = model["vocab_size"], model["hidden_size"]
+    return {
+        "model.embed_tokens.weight": torch.randn(shape),
+        "model.norm.weight": torch.ones(shape[1]),
+        "lm_head.weight": torch.randn(shape) / 16,
+    }
 
 
 def _unquantized(model):

@@ -61,14 +61,14 @@ class RepackedSite(Site):
 
 
 def _take_memory(theirs: Any, ours: Tensor | None) -> Tensor | None:
-    """Moves our tensor into the memory of vLLM's, if that is its size.
+    """Moves our tensor into the memory of vLLM's, if that has room.
 
     vLLM's is left empty, so that code which still reads it fails, and does not misread it.
     """
     if ours is None:
         return None
     memory = theirs.untyped_storage()
-    if memory.nbytes() == ours.nbytes:
+    if memory.nbytes() == theirs.nbytes >= ours.nbytes:
         ours = ours.new_empty(0).set_(memory, 0, ours.shape).copy_(ours)
     theirs.data = theirs.data.new_empty(0)
     return ours

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from tiletune.integrations.vllm.layers.experts import ExpertsSite
 from tiletune.integrations.vllm.layers.fp8_linear import fp8_site
 from tiletune.integrations.vllm.layers.linear import linear_site
+from tiletune.integrations.vllm.layers.packed_experts import packed_experts_site
 from tiletune.integrations.vllm.layers.packed_linear import packed_site
 from tiletune.integrations.vllm.repacked_site import RepackedSite
 from tiletune.integrations.vllm.site import Site, Unsupported
@@ -31,7 +32,7 @@ def find_sites(model: nn.Module, config: Any) -> tuple[list[Site], dict[str, str
     for name, layer in model.named_modules():
         try:
             if isinstance(layer, RoutedExperts):
-                site: Site = ExpertsSite(name, layer)
+                site = packed_experts_site(name, layer) or ExpertsSite(name, layer)
             elif isinstance(layer, LinearBase):
                 _require_unfused(config.compilation_config)
                 site = _dense_site(name, layer, config.model_config.dtype)

@@ -31,12 +31,18 @@ class ExpertsSite(Site):
     def __init__(self, name: str, layer: nn.Module) -> None:
         kernel = _plain_kernel(layer)
         super().__init__(name, layer, "forward_modular")
-        self._layer, self._activation = layer, _activation(layer)
+        self._bind(layer, kernel, layer.w13_weight.device)
+
+    def _bind(self, layer: nn.Module, kernel: str, device: torch.device) -> None:
+        self._layer, self._device, self._activation = layer, device, _activation(layer)
         self._local_ids = None
         if layer.expert_map is not None:  # one more entry, so that an id of -1 stays -1
             self._local_ids = nn.functional.pad(layer.expert_map, (0, 1), value=-1)
         self.stock_kernel = f"{kernel} of {layer.global_num_experts} experts"
-        call = self._call(self.sample(1, torch.Generator(layer.w13_weight.device)))
+        self._infer_problem()
+
+    def _infer_problem(self) -> None:
+        call = self._call(self.sample(1, torch.Generator(self._device)))
         try:
             call.check()
         except TiletuneError as error:
@@ -61,7 +67,7 @@ class ExpertsSite(Site):
 
     def sample(self, tokens: int, generator: Generator) -> Operands:
         """An expert's popularity falls as 1/sqrt(rank), as in tuning."""
-        layer, device = self._layer, self._layer.w13_weight.device
+        layer, device = self._layer, self._device
         x = torch.empty(tokens, layer.hidden_size, dtype=layer.params_dtype, device=device)
         ranks = 1 + torch.randperm(layer.global_num_experts, generator=generator, device=device)
         ids = ranks.rsqrt().expand(tokens, -1).multinomial(layer.top_k, generator=generator)
@@ -97,21 +103,28 @@ class ExpertsSite(Site):
 
 def _plain_kernel(layer: nn.Module) -> str:
     """The name of vLLM's kernel, if all that it does is what the bundle's would."""
-    method, config = layer.quant_method, layer.moe_config
-    parallel = config.moe_parallel_config
-    if parallel.use_all2all_kernels or parallel.dp_size > 1:
-        raise Unsupported("its tokens are dispatched among ranks (all-to-all)")
-    if type(layer).forward_modular is not RoutedExperts.forward_modular:
-        raise Unsupported(f"{type(layer).__name__} has a forward pass of its own")
+    method = layer.quant_method
     if method.is_monolithic or method.moe_kernel is None:
         raise Unsupported(f"{type(method).__name__} routes and multiplies in a way of its own")
     kernel = type(method.moe_kernel.fused_experts).__name__
-    held, dtype = method.moe_quant_config, layer.params_dtype
+    held = method.moe_quant_config
     is_fp8 = held.use_fp8_w8a8 and layer.w13_weight.dtype == torch.float8_e4m3fn
     if not is_fp8 and (held.quant_dtype or held.w1_scale is not None):
         raise Unsupported(f"the plug-in does not serve {type(method).__name__} with {kernel}")
     if kernel not in _PLAIN_KERNELS:
         raise Unsupported(f"{kernel} rearranges its weights; --moe-backend triton does not")
+    require_plain_layer(layer)
+    return kernel
+
+
+def require_plain_layer(layer: nn.Module) -> None:
+    """Refuses a layer that does more around its experts than the bundle's would."""
+    method, config, dtype = layer.quant_method, layer.moe_config, layer.params_dtype
+    parallel = config.moe_parallel_config
+    if parallel.use_all2all_kernels or parallel.dp_size > 1:
+        raise Unsupported("its tokens are dispatched among ranks (all-to-all)")
+    if type(layer).forward_modular is not RoutedExperts.forward_modular:
+        raise Unsupported(f"{type(layer).__name__} has a forward pass of its own")
     if dtype not in (torch.bfloat16, torch.float16):
         raise Unsupported(f"its hidden states are {dtype}, and not bf16 or f16")
     if layer.apply_router_weight_on_input:
@@ -119,7 +132,6 @@ def _plain_kernel(layer: nn.Module) -> str:
     fuses_more = method.mk_can_overlap_shared_experts or method.moe_kernel.output_is_reduced()
     if fuses_more or getattr(config, "use_deferred_moe_finalize", False):
         raise Unsupported("vLLM fuses it with the shared experts or with the sum over ranks")
-    return kernel
 
 
 def _activation(layer: nn.Module) -> str:
