@@ -89,7 +89,7 @@ def legal_spaces(
         TiletuneError: No kernel is legal. The message names the rules that removed them.
     """
     _refuse_missing_variant(families, narrowed or {})
-    spaces = []
+    spaces: list[Space] = []
     fitting = [] if families else families_for(narrowed, user)
     of_its_kind = [name for name in fitting if problem.kind in FAMILIES[name].kinds]
     for name in families or of_its_kind or fitting:

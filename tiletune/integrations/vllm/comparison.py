@@ -1,5 +1,6 @@
 """Compares a bundle with vLLM's own kernels on a model's real weights: results, then times."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
@@ -14,7 +15,7 @@ from tiletune.integrations.vllm.timing import Timer, Timing
 from tiletune.integrations.vllm.timing_cache import TimingCache
 
 _CHECKED_TOKENS = 16
-_TIMED_LAYERS = 8
+_TIMED_LAYERS, _GRAPH_US = 8, 120  # a graph gets layers until it lasts about so long
 _TRIAL_BYTES = 1 << 30  # fewer layers are timed if their copies would take more
 # Relative errors in the norm. A misread layout or scale gives about 1; two independent roundings
 # of a whole expert layer's activations to fp8 give about 0.08.
@@ -61,7 +62,10 @@ class Comparison:
             with self._step_context(), ExitStack() as trials:
                 for site in sites:
                     trials.enter_context(site.trial())
-                timings |= {m: self._time(router, sites, m) for m in reversed(missing)}
+                layers = 1
+                for m in reversed(missing):
+                    timings[m] = self._time(router, sites[:layers], m)
+                    layers = math.ceil(_GRAPH_US / timings[m].stock_us)
             cache.write(router.key, timings)
         return timings
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-ROUNDS = 9
+ROUNDS = 7
 _HOST_ROUNDS = 3
 _MARGIN = 0.98  # a smaller gain is within the noise of a timing
 
