@@ -3,13 +3,14 @@
 python benchmarks/hopper.py [SUITE...] [--inductor] [--arch ARCH] [--out DIR]
 
 It needs PyTorch; the block suites also sgl-deep-gemm, the moe suites vllm, and the 4-bit suites
-vllm and humming-kernels. The 4-bit suites have never been run.
+vllm and humming-kernels.
 Prints Markdown, and leaves the figures in DIR/hopper.json for `chart.py`.
 """
 
 import argparse
 import json
 import statistics
+import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
@@ -29,13 +30,14 @@ from tiletune.runner.bench import Bench
 from tiletune.runner.launch import Kernel
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key
-from tiletune.space.workload import traffic_bytes
+from tiletune.space.workload import reaches_power_cap, traffic_bytes
 
 # What an H100 SXM reaches: a plain copy, and cuBLAS on 8192^3. f32 is three tf32 products at half
 # the bf16 rate, and f64 is the nominal peak.
 BYTES_PER_US = 3.0e6
 TFLOPS = {"bf16": 798, "e4m3": 1495, "f32": 133, "f64": 67}
 REPEATS = 50  # alone, and as many beside another kernel
+REST_S = 0.5  # after which the clock is back from the power cap
 
 Figures = dict[str, Any]
 
@@ -62,12 +64,17 @@ def measure(problem: Problem, winner: Config, kernel: Kernel, with_inductor: boo
         time_us, other_us = next(times), dict(zip(others, times, strict=True))
         if problem.weight_format:
             other_us["the best of them"] = min(other_us.values())
+        speedups = {name: us / time_us for name, us in other_us.items()}
+        if "torch.mm" in others and reaches_power_cap(problem):
+            time.sleep(REST_S)
+            mine, theirs = map(statistics.median, bench.timer.bursts([ours, others["torch.mm"]]))
+            speedups["torch.mm, in bursts"] = theirs / mine
         return {
             "problem": str(problem).split()[1] + (f" / {problem.groups}" if problem.groups else ""),
             "winner": winner.label,
             "time_us": time_us,
             "floor_share": floor_us(problem) / time_us,
-            "speedups": {name: us / time_us for name, us in other_us.items()},
+            "speedups": speedups,
             "error": checked.error,
             "vendor_error": min((r.error or 0 for _, r in bench.baselines.values()), default=None),
             "repeats_exactly": bench.verify_fully([ours], [time_us], REPEATS)[0].ok,

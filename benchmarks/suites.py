@@ -73,6 +73,7 @@ BLOCK = {"dtype": "e4m3", "scales": "block"}
 FP8 = {"dtype": "e4m3", "scales": "row", "fast_accum": True}
 SUITES = {
     "dense-bf16": dense_suite(),
+    "dense-capped": [Problem.gemm(1024, 4096, 4096), Problem.gemm(2500, 8192, 7168)],
     "dense-e4m3": dense_suite(**FP8),
     "grouped-bf16": grouped_suite(),
     "grouped-e4m3": grouped_suite(**FP8),

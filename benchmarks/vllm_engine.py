@@ -20,6 +20,9 @@ import pynvml
 import torch
 from torch.autograd import DeviceType
 
+from tiletune.runner.device import find_device
+from tiletune.runner.process.gpu_lock import gpu_lock
+
 BATCHES = (1, 16, 128)
 PREFILL_TOKENS = 4096
 STEPS = (*(f"decode {batch}" for batch in BATCHES), f"prefill {PREFILL_TOKENS}")
@@ -30,7 +33,9 @@ MODES = {
 }
 _CONTEXT_TOKENS, _PROFILED_STEPS = 32, 20
 _LOCK = Path(tempfile.gettempdir(), "tiletune-vllm-benchmark.lock")
-_STOCK_PRODUCTS = re.compile(r"gemm|gemv|nvjet|splitk|scaled_mm|fused_moe_kernel", re.I)
+_STOCK_PRODUCTS = re.compile(
+    r"gemm|gemv|nvjet|splitk|scaled_mm|fused_moe_kernel|marlin|machete", re.I
+)
 _ATTENTION = re.compile(r"flash|attn|attention", re.I)  # their names mention CUTLASS's GEMM types
 _VARIABLES = {
     # Without these, vLLM opens a socket to learn the machine's address.
@@ -44,6 +49,12 @@ _VARIABLES = {
 
 class EngineFailed(Exception):
     """Its message is the end of the engine's log."""
+
+
+def is_needed(problem) -> bool:
+    """Whether a step has its size. A 4-bit layer is taken at all sizes or none, and needs more."""
+    between = (64, 256, 1024) if problem.weight_format else ()
+    return problem.m in (*BATCHES, PREFILL_TOKENS, *between)
 
 
 def measure(checkpoint: Path, mode: str, **variables: object) -> dict:
@@ -84,11 +95,12 @@ def _measure_here(checkpoint: Path, mode: str, lock: TextIO) -> dict:
     _profile(lambda: None)  # the first profile is slow to start
     fcntl.flock(lock, fcntl.LOCK_EX)
     shapes = [*((batch, batch) for batch in BATCHES), (PREFILL_TOKENS, 1)]
-    for step, (tokens, sequences) in zip(STEPS, shapes, strict=True):
-        kernels = _decode(llm, tokens) if tokens == sequences else _prefill(llm)
-        found[step] = {"gpu_us": kernels.total(), "kernels": dict(kernels.most_common())}
-        if bundle := os.environ["TILETUNE_BUNDLE"]:
-            found[step] |= _matrix_time(kernels, Path(bundle), routers, tokens, sequences)
+    with gpu_lock(find_device()):  # tuning runs wait too
+        for step, (tokens, sequences) in zip(STEPS, shapes, strict=True):
+            kernels = _decode(llm, tokens) if tokens == sequences else _prefill(llm)
+            found[step] = {"gpu_us": kernels.total(), "kernels": dict(kernels.most_common())}
+            if bundle := os.environ["TILETUNE_BUNDLE"]:
+                found[step] |= _matrix_time(kernels, Path(bundle), routers, tokens, sequences)
     torch.cuda.empty_cache()
     return found | {"memory_bytes": _memory_in_use()}
 

@@ -34,14 +34,14 @@ def write_checkpoint(folder: Path, settings: dict, weights: str, device: str = "
         ]
         logits = torch.stack([model(ids[None], logits_to_keep=1).logits[0, 0] for ids in prompts])
     if weights != "bf16":
-        _quantize(folder, {"fp8": _to_block_fp8, "int4": _to_gptq}[weights])
+        _quantize(folder, {"fp8": _to_block_fp8, "int4": _to_gptq}[weights], device)
     reference = {"prompts": [ids.tolist() for ids in prompts], "logits": logits.cpu()}
     torch.save(reference, folder / "reference.pt")
 
 
-def _quantize(folder: Path, convert) -> None:
+def _quantize(folder: Path, convert, device: str) -> None:
     """`convert` changes the tensors, and returns their `quantization_config`."""
-    weights, config = load_file(folder / "model.safetensors"), folder / "config.json"
+    weights, config = load_file(folder / "model.safetensors", device), folder / "config.json"
     settings = json.loads(config.read_text()) | {"quantization_config": convert(weights)}
     save_file(weights, folder / "quantized", {"format": "pt"})
     (folder / "quantized").replace(folder / "model.safetensors")

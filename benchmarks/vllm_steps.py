@@ -17,13 +17,13 @@ from statistics import median
 
 import torch
 from engine_models import MODELS
-from vllm_engine import BATCHES, MODES, PREFILL_TOKENS, STEPS, EngineFailed, measure
+from vllm_engine import MODES, STEPS, EngineFailed, is_needed, measure
 from vllm_models import write_checkpoint
 
 import tiletune
 from tiletune.inputs.reading import read_problems
 
-ENGINES_AT_ONCE = 9  # each holds about 8 GiB
+ENGINES_AT_ONCE = 10  # each holds 4 to 9 GiB
 OUT = Path("tune-out/vllm").absolute()
 # A model, the format of its weights, and the speed-ups sought in decode and in prefill.
 CASES = {
@@ -87,7 +87,7 @@ def write_model(name: str) -> None:
 def tune_recording(folder: Path, every_size: bool) -> None:
     """The recording also has the sizes of the graphs that no measured step replays."""
     seen = read_problems([folder / "seen"]).problems
-    problems = [p for p in seen if every_size or p.m in (*BATCHES, PREFILL_TOKENS)]
+    problems = [p for p in seen if every_size or is_needed(p)]
     tiletune.tune(problems, out=folder / "tuned", require_gpu=True)
     tiletune.export_bundle(folder / "tuned")
     print(f"{folder.name}: tuned {len(problems)} of {len(seen)} recorded problems", flush=True)
@@ -103,7 +103,9 @@ def main(names: list[str], modes: list[str], rounds: int, every_size: bool) -> N
         if case.runs["recording"]:
             tune_recording(case.folder, every_size)
     start_all((case, "tiletune") for case in cases)
-    for _ in range(rounds - 1):
+    for _ in range(
+        rounds
+    ):  # the starts so far have filled the caches, and their times do not count
         start_all((c, s) for c in cases for s in (*c.stock, "tiletune") if c.runs[s])
 
     for case in cases:
@@ -113,7 +115,7 @@ def main(names: list[str], modes: list[str], rounds: int, every_size: bool) -> N
             print("An engine or the plug-in did not start; is tiletune installed beside vLLM?")
             continue
         print(*(f"    {line}" for line in re.findall(r"tiletune: .*", ours[0]["log"])), sep="\n")
-        report(ours, stock, *CASES[case.name][2:])
+        report(ours[1:], {name: runs[1:] for name, runs in stock.items()}, *CASES[case.name][2:])
 
 
 def report(ours: list[dict], stock: dict[str, list[dict]], decode: float, prefill: float) -> None:
@@ -143,14 +145,14 @@ def report(ours: list[dict], stock: dict[str, list[dict]], decode: float, prefil
         theirs, mine = (median(run[key] for run in runs) for runs in (base, ours))
         print(f"- {words}: {shown(theirs)} stock, and {shown(mine)} with the plug-in.")
     seconds = (re.search(r"chosen in (\S+ s)", run["log"])[1] for run in ours)
-    print(f"- The plug-in's time in each start: {', '.join(seconds)}.")
+    print(f"- The plug-in's time in a later start: {', '.join(seconds)}.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", action="append", choices=CASES, help="repeatable; default all")
     parser.add_argument("--mode", action="append", choices=MODES, help="default compiled, graphs")
-    parser.add_argument("--rounds", type=int, default=3, help="starts of each setting")
+    parser.add_argument("--rounds", type=int, default=3, help="timed starts of each setting")
     parser.add_argument("--every-size", action="store_true", help="tune all of the recording")
     options = parser.parse_args()
     if not torch.cuda.is_available():

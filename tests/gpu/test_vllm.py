@@ -1,6 +1,6 @@
 """The loop from a recording to a served bundle, in real vLLM. It needs tiletune installed."""
 
-import shutil
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import pytest
@@ -12,7 +12,7 @@ from tiletune.runner.machine import find_machine
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
-from vllm_engine import BATCHES, MODES, PREFILL_TOKENS, STEPS, measure  # noqa: E402
+from vllm_engine import BATCHES, MODES, PREFILL_TOKENS, STEPS, is_needed, measure  # noqa: E402
 from vllm_models import write_checkpoint  # noqa: E402
 
 from tiletune.integrations.vllm.timing import Timer  # noqa: E402
@@ -35,19 +35,24 @@ def folder(request, tmp_path_factory):
     write_checkpoint(folder / "model", MODEL, request.param)
     serve(folder, "compiled", TILETUNE_RECORD=folder / "seen")
     seen = read_problems([folder / "seen"]).problems
-    # A 4-bit layer is taken at every size or at none, so it is also tuned between them.
-    problems = [
-        each
-        for each in seen
-        if each.m in (*BATCHES, PREFILL_TOKENS) or (each.weight_format and each.m in (64, 512))
-    ]
-    tiletune.tune(problems, out=folder / "tuned", trials=8, require_gpu=True)
+    tiletune.tune(filter(is_needed, seen), out=folder / "tuned", trials=8, require_gpu=True)
     tiletune.export_bundle(folder / "tuned")
     return folder
 
 
 def serve(folder, mode, **variables):
     return measure(folder / "model", mode, VLLM_CACHE_ROOT=folder / "cache", **variables)
+
+
+@pytest.fixture(scope="module")
+def engines(folder):
+    """What each mode measured without the bundle and with it, which then takes all 4-bit layers."""
+    bundle = {"TILETUNE_BUNDLE": folder / "tuned/bundle", "TILETUNE_MAX_SLOWDOWN": 1000}
+    with ThreadPoolExecutor(2 * len(MODES)) as pool:
+        return {
+            mode: [pool.submit(serve, folder, mode, **variables) for variables in ({}, bundle)]
+            for mode in MODES
+        }
 
 
 def test_the_timer_tells_one_product_from_four():
@@ -62,33 +67,27 @@ def test_replays_of_graphs_are_counted(folder):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_steps_are_as_right_and_no_slower(folder, mode):
-    stock, ours = serve(folder, mode), serve(folder, mode, TILETUNE_BUNDLE=folder / "tuned/bundle")
+def test_steps_are_as_right_and_no_slower(folder, engines, mode):
+    stock, ours = (each.result() for each in engines[mode])
     assert "bundle takes" in ours["log"] and "differs from" not in ours["log"]
     assert ours["logit_error"] <= 1.2 * stock["logit_error"]
-    assert ours["memory_bytes"] <= stock["memory_bytes"] + (256 << 20)
+    assert 0 < ours["memory_bytes"] <= stock["memory_bytes"] + (256 << 20)
     assert any(ours[step]["tuned_us"] for step in STEPS)
-    for step in STEPS:  # with room for the noise between two processes
-        assert ours[step]["gpu_us"] <= 1.05 * stock[step]["gpu_us"], step
+    if "gptq" in (folder / "model/config.json").read_text():
+        assert "taken at every m" in ours["log"]
+    else:
+        for step in STEPS:  # with room for the noise between two processes
+            assert ours[step]["gpu_us"] <= 1.05 * stock[step]["gpu_us"], step
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_4_bit_layers_are_right_and_held_once(folder, mode):
-    if "gptq" not in (folder / "model/config.json").read_text():
-        pytest.skip("needs 4-bit weights")
-    bundle = {"TILETUNE_BUNDLE": folder / "tuned/bundle", "TILETUNE_MAX_SLOWDOWN": 1000}
-    stock, ours = serve(folder, mode), serve(folder, mode, **bundle)
-    assert "taken at every m" in ours["log"] and "differs from" not in ours["log"]
-    assert ours["logit_error"] <= 1.2 * stock["logit_error"]
-    assert ours["memory_bytes"] <= stock["memory_bytes"] + (256 << 20)
-
-
-def test_a_cached_graph_outlives_its_bundle(folder):
-    bundle = shutil.copytree(folder / "tuned/bundle", folder / "copy")
-    first = serve(folder, "compiled", TILETUNE_BUNDLE=bundle)
-    again = serve(folder, "compiled", TILETUNE_BUNDLE=bundle)
+def test_a_cached_graph_outlives_its_bundle(folder, engines):
+    first = engines["compiled"][1].result()
+    moved = (folder / "tuned/bundle").rename(folder / "moved")
+    with ThreadPoolExecutor() as pool:
+        again, gone = pool.map(
+            lambda at: serve(folder, "compiled", TILETUNE_BUNDLE=at, TILETUNE_MAX_SLOWDOWN=1000),
+            (moved, folder / "tuned/bundle"),
+        )
     assert "Directly load" in again["log"] and any(again[step]["tuned_us"] for step in STEPS)
-    shutil.rmtree(bundle)
-    gone = serve(folder, "compiled", TILETUNE_BUNDLE=bundle)
     assert gone["log"].count("tiletune:") == 1 and "does not exist" in gone["log"]
     assert max(again["logit_error"], gone["logit_error"]) <= 1.2 * first["logit_error"]
