@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from torch_views import tensor_of
 
 from tiletune.runner.bench import Bench
-from tiletune.serving.pytorch.packed.codes import from_words
+from tiletune.serving.pytorch.packed.codes import from_words, gather_bits
 from tiletune.space.workload import routings
 
 
@@ -23,7 +23,8 @@ def _contender(bench: Bench, repack, bind):
 
     @cache
     def weights(index: int):
-        codes = torch.stack([from_words(each.t()) for each in tensor_of(operands, "b", index)])
+        format, stack = bench.problem.numerics.b.packed, tensor_of(operands, "b", index).mT
+        codes = torch.stack([from_words(gather_bits(each, format)) for each in stack])
         words = (codes[..., ::2] | codes[..., 1::2] << 4).view(torch.int32)
         return repack(words, tensor_of(operands, "group_scales_b", index))
 

@@ -20,6 +20,10 @@ RUN_ORDER = tuple(
     8 * (nibble % 4) + 2 * word + nibble // 4 for word in range(4) for nibble in range(WORD_CODES)
 )
 
+# e2m1 codes do not stay nibbles. For each nibble of half a word, these are the places of its bits,
+# from the lowest on. Three of the four then need only a shift and a mask to be laid out as a bf16.
+E2M1_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 14, 10, 11))
+
 
 @dataclass(frozen=True)
 class WeightFormat:

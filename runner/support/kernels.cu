@@ -140,7 +140,16 @@ __device__ i64 scale_index(const Factor &f, i64 outer, i64 depth) {
 __device__ double load_code(const Factor &f, i64 outer, i64 depth) {
   i64 word = outer * f.outer_stride + depth / 32 * 4 + depth % 8 / 2;
   int nibble = depth % 32 / 8 + depth % 2 * 4;
-  int code = static_cast<const unsigned *>(f.data)[word] >> 4 * nibble & 15;
+  unsigned bits = static_cast<const unsigned *>(f.data)[word];
+  int code = bits >> 4 * nibble & 15;
+  if (f.codes == kE2M1Codes) {  // E2M1_BITS in space/weight_formats.py, a hexadecimal digit each
+    constexpr unsigned long long kPlaces = 0xBAED9210C543F876;
+    code = 0;
+    for (int bit = 0; bit < 4; ++bit) {
+      int place = nibble / 4 * 16 + int(kPlaces >> 4 * (nibble % 4 * 4 + bit) & 15);
+      code |= (bits >> place & 1) << bit;
+    }
+  }
   if (f.codes == kIntegerCodes) return code - (f.zeros ? f.zeros[scale_index(f, outer, depth)] : 8);
   int exponent = code >> 1 & 3, halves = exponent ? (2 + (code & 1)) << (exponent - 1) : code & 1;
   return (code & 8 ? -0.5 : 0.5) * halves;

@@ -15,7 +15,7 @@ from tiletune.runner.baselines.widened import WidenedOperands
 from tiletune.runner.bench import Bench
 from tiletune.space.families import FAMILIES, parse_config
 from tiletune.space.target import TARGETS
-from tiletune.space.weight_formats import RUN_ORDER
+from tiletune.space.weight_formats import E2M1_BITS, RUN_ORDER
 
 pytestmark = pytest.mark.compiler
 
@@ -128,7 +128,9 @@ def widened(operands, placed):
         return values.T.astype(float).repeat(packed.group, 1)
 
     words = array_at(operands.locate("b", placed), np.uint32, n, k // 8, 1)
-    in_order = (words >> np.arange(0, 32, 4) & 15).reshape(n, -1, 32)
+    places = np.array(E2M1_BITS) if packed.codes == "e2m1" else np.arange(16).reshape(4, 4)
+    bits = words[..., None] >> np.concatenate([places, places + 16]) & 1
+    in_order = (bits @ (1, 2, 4, 8)).reshape(n, -1, 32)
     codes = in_order[..., np.argsort(RUN_ORDER)].reshape(n, k)
     assert set(codes.flat) == set(range(16))
     if packed.codes == "e2m1":

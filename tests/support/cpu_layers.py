@@ -85,7 +85,7 @@ def _widened(problem, words, shape, strides, scales, zeros):
     (experts, n, k), format = shape, problem.weight_format
     groups = k // WEIGHT_FORMATS[format].group
     by_row = (experts, n, groups), (groups * n, 1, n)
-    codes = codes_in(_view(words, (experts, n, k // 8), strides, torch.int32))
+    codes = codes_in(_view(words, (experts, n, k // 8), strides, torch.int32), format)
     scales = _view(scales, *by_row, torch.uint8 if format == "mxfp4" else output_of(problem))
     return values_of(codes, scales, zeros and _view(zeros, *by_row, torch.uint8), format)
 

@@ -4,7 +4,7 @@ import torch
 from layer_samples import Layer, output_of
 
 import tiletune
-from tiletune.space.weight_formats import RUN_ORDER, WEIGHT_FORMATS
+from tiletune.space.weight_formats import E2M1_BITS, RUN_ORDER, WEIGHT_FORMATS
 
 E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
@@ -29,9 +29,17 @@ def values_of(codes, scales, zeros, format):
     return (codes.double() - (8 if zeros is None else spread(zeros))) * spread(scales)
 
 
-def codes_in(words):
+def codes_in(words, format="int4g128"):
     """Reads words as the layout's description says."""
-    in_order = torch.stack([words >> 4 * nibble & 15 for nibble in range(8)], -1)
+    plain = [range(4 * nibble, 4 * nibble + 4) for nibble in range(4)]
+    in_order = torch.stack(
+        [
+            sum((words >> half + place & 1) << bit for bit, place in enumerate(places))
+            for half in (0, 16)
+            for places in (E2M1_BITS if format == "mxfp4" else plain)
+        ],
+        -1,
+    )
     runs = in_order.reshape(-1, len(RUN_ORDER))
     codes = torch.empty_like(runs)
     codes[:, list(RUN_ORDER)] = runs

@@ -7,16 +7,19 @@ constexpr int kWordCodes = {{ weight_formats.WORD_CODES }}, kRunCodes = {{ weigh
 // For each nibble of a run's words, from the lowest on, the place along k of its code.
 constexpr int kRunOrder[kRunCodes] = { {{- weight_formats.RUN_ORDER | join(", ") -}} };
 
+// For each bit of the four nibbles in half a word, its place there if the codes are e2m1.
+constexpr int kE2M1Bits[16] = { {{- weight_formats.E2M1_BITS | map("join", ", ") | join(", ") -}} };
+
 struct WeightFormat {
   uint32_t flag;
   const char *name;
   int32_t group, scale_bytes;
-  bool has_zeros;
+  bool has_zeros, e2m1;
 };
 
 constexpr WeightFormat kWeightFormats[] = {
 {% for name, format in weight_formats.WEIGHT_FORMATS.items() %}
-    {TILETUNE_{{ name | upper }}_WEIGHTS, "{{ name }}", {{ format.group }}, {{ 1 if format.codes == "e2m1" else 2 }}, {{ format.has_zeros | lower }}},
+    {TILETUNE_{{ name | upper }}_WEIGHTS, "{{ name }}", {{ format.group }}, {{ 1 if format.codes == "e2m1" else 2 }}, {{ format.has_zeros | lower }}, {{ (format.codes == "e2m1") | lower }}},
 {% endfor %}
 };
 
@@ -49,14 +52,20 @@ int check_nibbles(const char *name, const uint8_t *values, size_t count) {
                                           "; give one number from 0 to 15 in each byte");
 }
 
-void pack_codes(const uint8_t *codes, size_t count, uint32_t *words) {
+uint32_t scatter_e2m1(uint32_t nibbles) {
+  uint32_t word = 0;
+  for (int bit = 0; bit < 16; ++bit) word |= (nibbles >> bit & 0x10001) << kE2M1Bits[bit];
+  return word;
+}
+
+void pack_codes(const uint8_t *codes, size_t count, bool e2m1, uint32_t *words) {
   for (const uint8_t *run = codes; run < codes + count; run += kRunCodes) {
     for (int first = 0; first < kRunCodes; first += kWordCodes) {
       uint32_t word = 0;
       for (int nibble = 0; nibble < kWordCodes; ++nibble) {
         word |= uint32_t(run[kRunOrder[first + nibble]]) << 4 * nibble;
       }
-      *words++ = word;
+      *words++ = e2m1 ? scatter_e2m1(word) : word;
     }
   }
 }

@@ -138,7 +138,7 @@ def _widening(config: MmaConfig) -> float:
     """The instructions that 4-bit weights add to one step of one block of 16 rows."""
     if not (packed := config.packed):
         return 0
-    each_pair = 4.25 if packed.codes == "e2m1" else 2.75
+    each_pair = 3.25 if packed.codes == "e2m1" else 2.75
     each_group = 4 * (1 + packed.has_zeros) + config.scale_sums * config.warp_n / 2
     group_steps = min(packed.group, config.warp_k) / 16
     return 4 * (each_pair + (not config.scale_sums)) + each_group / group_steps

@@ -37,18 +37,12 @@ DEVICE u32 scale_pair(u32 bits) {
 }
 
 // With its two bits of exponent as the lowest of a {{ config.dtype }}'s, a code is its value over a power of
-// two, whether it is subnormal or not.
+// two, whether it is subnormal or not. Packing has left the first three codes' bits in a bf16's
+// pattern, and the last one's in the gaps. A product copies those to their places.
 DEVICE u32 place_codes(u32 word, int nibble) {
-{% if bf16 %}
-  // One product makes two copies of a code: one for its sign, and one for its magnitude.
-  int low = 4 * (nibble % 2);
-  u32 alone = (word >> 8 * (nibble / 2)) & (15 * kBoth << low);
-  return alone * (0x1040 >> low) & 0x81C0 * kBoth;
-{% else %}
-  int shift = 9 - 4 * nibble;
-  u32 magnitudes = (shift < 0 ? word >> -shift : word << shift) & 0x0E00 * kBoth;
-  return mask_and_merge(word << (12 - 4 * nibble), kSigns, magnitudes);
-{% endif %}
+  u32 bits = nibble < 3 ? word << 3 * nibble : (word >> 7 & 0xD8 * kBoth) * 0x821;
+  bits &= 0x81C0 * kBoth;
+  return {{ "bits" if bf16 else "bits * 9 & 0x8E00 * kBoth" }};
 }
 
 DEVICE u32 widen_codes(u32 word, int nibble, u32) {

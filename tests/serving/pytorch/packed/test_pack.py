@@ -43,7 +43,7 @@ def test_plain_codes_get_the_described_layout(format, stack, device):
     plain = plain_weights((*stack, 13, 384), format, torch.float16, device)
     packed = tiletune.pack(*plain, format=format)
     assert (packed.shape, packed.format, packed.layout) == (plain[0].shape, format, PACKED_LAYOUT)
-    assert codes_in(packed.words).equal(plain[0])
+    assert codes_in(packed.words, packed.format).equal(plain[0])
     for found, given in zip((packed.scales, packed.zeros), plain[1:], strict=True):
         assert found is given is None or (found.is_contiguous() and found.equal(given.mT))
     assert tiletune.widen(packed, torch.float64).equal(values_of(*plain, format))

@@ -18,7 +18,7 @@ from tiletune.integrations.vllm.repacked_site import Matrix, RepackedSite
 from tiletune.integrations.vllm.site import Operands, Site, Unsupported
 from tiletune.serving.dispatcher import Dispatcher
 from tiletune.serving.pytorch.moe_call import MoeCall
-from tiletune.serving.pytorch.packed.codes import nibbles, to_words
+from tiletune.serving.pytorch.packed.codes import nibbles, scatter_bits, to_words
 from tiletune.serving.pytorch.packed.tensors import ACTIVATION_TYPES
 from tiletune.space.problem import Problem
 from tiletune.space.weight_formats import WEIGHT_FORMATS, WORD_CODES
@@ -162,15 +162,16 @@ class TritonExpertsSite(_PackedExpertsSite):
         self._attach(name, layer, "forward_monolithic")
 
     def read(self) -> Sequence[Matrix]:
-        matrices = []
+        matrices, format = [], WEIGHT_FORMATS[self._format]
         for (codes, scales), stored in zip(self._swizzled, self.stored, strict=True):
             experts, k, n = codes.shape
             words = stored.words.new_empty((experts, n, k // WORD_CODES), dtype=torch.int32)
             at_once = max(1, _UNSWIZZLED_BYTES // words[0].nbytes)
             for theirs, ours in zip(stored.words.split(at_once), words.split(at_once), strict=True):
                 pairs = codes.storage.layout.unswizzle_data(theirs).mT[:, :n, : k // 2]
-                ours.copy_(to_words(nibbles(pairs).view(-1, k)).view(ours.shape))
-            groups = k // WEIGHT_FORMATS[self._format].group
+                in_order = to_words(nibbles(pairs).view(-1, k))
+                ours.copy_(scatter_bits(in_order, format).view(ours.shape))
+            groups = k // format.group
             exponents = scales.storage.layout.unswizzle_data(stored.scales)[:, :groups, :n]
             exponents = exponents.clone(memory_format=torch.contiguous_format)
             bias = None if stored.bias is None else stored.bias.to(self._layer.params_dtype)

@@ -15,7 +15,7 @@ from vllm.scalar_type import scalar_types
 from tiletune.integrations.vllm.permutations import BAND, CodeOrder, find_places
 from tiletune.integrations.vllm.repacked_site import Matrix
 from tiletune.integrations.vllm.site import Unsupported
-from tiletune.serving.pytorch.packed.codes import nibbles
+from tiletune.serving.pytorch.packed.codes import nibbles, scatter_bits
 from tiletune.space.weight_formats import WEIGHT_FORMATS
 
 ACTIVATION_ORDER = "its weights are in activation order (desc_act, or actorder 'group')"
@@ -55,6 +55,8 @@ class Layout(ABC):
         """Returns a copy in our layout."""
         stack = stored.scales.shape[:-2]
         words = _code_order(self).words(stored.words, stack.numel())
+        for matrix in words:
+            matrix.copy_(scatter_bits(matrix, WEIGHT_FORMATS[self.format]))
         return Matrix(words.view(*stack, self.n, -1), *self.read_vectors(stored))
 
     @abstractmethod

@@ -3,10 +3,13 @@
 Nothing here copies from the host or reads on it, so a CUDA graph can capture it.
 """
 
+from collections import Counter
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from tiletune.space.weight_formats import RUN_CODES, RUN_ORDER, WeightFormat
+from tiletune.space.weight_formats import E2M1_BITS, RUN_CODES, RUN_ORDER, WeightFormat
 
 ZERO_OF_INT4 = 8
 _SLAB_CODES = 1 << 22
@@ -16,6 +19,7 @@ _SLAB_CODES = 1 << 22
 _BITS = RUN_CODES.bit_length() - 1
 _TO_WORDS = (0, *(_BITS + 1 - RUN_ORDER[1 << bit].bit_length() for bit in reversed(range(_BITS))))
 _FROM_WORDS = tuple(_TO_WORDS.index(axis) for axis in range(_BITS + 1))
+_E2M1_MOVES = tuple(enumerate(place for places in E2M1_BITS for place in places))
 
 
 def slabs(n: int, k: int) -> list[slice]:
@@ -41,6 +45,16 @@ def from_words(words: Tensor) -> Tensor:
     return _reordered(nibbles(words), _FROM_WORDS)
 
 
+def scatter_bits(words: Tensor, format: WeightFormat) -> Tensor:
+    """Moves the bits of `to_words`'s nibbles to where the format keeps them."""
+    return _moved(words, _E2M1_MOVES) if format.codes == "e2m1" else words
+
+
+def gather_bits(words: Tensor, format: WeightFormat) -> Tensor:
+    """Undoes `scatter_bits`."""
+    return _moved(words, [(to, at) for at, to in _E2M1_MOVES]) if format.codes == "e2m1" else words
+
+
 def values(codes: Tensor, scales: Tensor, zeros: Tensor | None, format: WeightFormat) -> Tensor:
     """Returns codes [rows,k] in f32, given their scales and zero points as [rows,k/group]."""
     groups = codes.unflatten(1, (-1, format.group))
@@ -49,6 +63,18 @@ def values(codes: Tensor, scales: Tensor, zeros: Tensor | None, format: WeightFo
     else:
         numbers = groups.float() - (ZERO_OF_INT4 if zeros is None else zeros[..., None])
     return (numbers * scales.float()[..., None]).flatten(1)
+
+
+def _moved(words: Tensor, moves: Sequence[tuple[int, int]]) -> Tensor:
+    """Moves each bit of each half of a word, and all that go equally far at once."""
+    masks: Counter[int] = Counter()
+    for at, to in moves:
+        masks[to - at] += -(1 << to) if to == 15 else 1 << to
+    halves = words.contiguous().view(torch.int16)
+    moved = torch.zeros_like(halves)
+    for shift, mask in masks.items():
+        moved |= (halves << shift if shift > 0 else halves >> -shift) & mask
+    return moved.view(torch.int32)
 
 
 def _reordered(codes: Tensor, axes: tuple[int, ...]) -> Tensor:

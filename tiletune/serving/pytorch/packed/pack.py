@@ -6,7 +6,7 @@ from torch import Tensor
 from tiletune.errors import TiletuneError, require_choice
 from tiletune.serving.packed_weights import PackedWeights
 from tiletune.serving.pytorch.packed.checkpoints import Shape, Storage, find_storage
-from tiletune.serving.pytorch.packed.codes import ZERO_OF_INT4, slabs, to_words
+from tiletune.serving.pytorch.packed.codes import ZERO_OF_INT4, scatter_bits, slabs, to_words
 from tiletune.serving.pytorch.packed.tensors import (
     ACTIVATION_TYPES,
     PackedTensors,
@@ -55,7 +55,7 @@ def pack(
     words = codes.new_empty((*stack, n, k // WORD_CODES), dtype=torch.int32)
     for stored, matrix in zip(matrices(codes), matrices(words), strict=True):
         for rows in slabs(n, k):
-            matrix[rows] = to_words(storage.codes(stored, rows))
+            matrix[rows] = scatter_bits(to_words(storage.codes(stored, rows)), weight_format)
     scales = scales.detach() if storage.scales_by_group else scales.detach().mT
     scales = scales.view(torch.uint8) if weight_format.codes == "e2m1" else scales
     scales = scales.new_empty(scales.shape).copy_(scales)

@@ -75,10 +75,9 @@ class PackedTensors(NamedTuple):
             return wide
         for rows in codes.slabs(*wide.shape):
             zeros = None if self.zeros is None else self.zeros.t()[rows]
-            unpacked = codes.from_words(self.words[rows])
-            wide[rows] = codes.values(
-                unpacked, self.scales.t()[rows], zeros, WEIGHT_FORMATS[self.format]
-            )
+            format = WEIGHT_FORMATS[self.format]
+            unpacked = codes.from_words(codes.gather_bits(self.words[rows], format))
+            wide[rows] = codes.values(unpacked, self.scales.t()[rows], zeros, format)
         return wide
 
     def _are_consistent(self) -> bool:
