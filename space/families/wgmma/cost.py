@@ -55,7 +55,8 @@ class Constants(NamedTuple):
 FIT = Fit(__file__, Constants)
 
 SCALING_LOSS = 0.6  # from timing six tiles with and without block scales; it is not fitted
-WIDENED_A_CLOCK = 48  # 4-bit weights, from counting the instructions; it is not fitted either
+# For 4-bit weights, from the trials of the int4 and MXFP4 suites on an H200.
+WIDENED_A_CLOCK, LONE_WIDENING, PACKED_STEP_CLOCKS = 46, 0.8, 200
 
 # Clusters lie within one GPC of 16 or 18 multiprocessors, so larger ones leave some unused.
 _USABLE_SHARE = np.array([0, 132, 132, 117, 120, 102, 102, 102, 102]) / 132
@@ -207,8 +208,8 @@ def _step_clocks(
         run = np.where(c.exchange > 0, 4 if c.first.activation else 8, c.scale_run)
         arithmetic = arithmetic * (1 + SCALING_LOSS * 4 / run / np.where(issuers < 3, 1, 2))
     if c.first.weight_format:
-        widening = m * c.tile_k / WIDENED_A_CLOCK / np.where(issuers < 2, 0.5, 1)
-        arithmetic = _soft_max((arithmetic, widening), 3)
+        widening = m * c.tile_k / WIDENED_A_CLOCK / np.where(issuers < 2, LONE_WIDENING, 1)
+        arithmetic = _soft_max((arithmetic, widening), 3) + PACKED_STEP_CLOCKS / together
     rereads = {"f32": 3, "f64": 4}.get(problem.dtype, 1) * m / 64
     inbound = (loaded_m + loaded_n) * row_bytes / fit.inbound_rate
     latency = fit.latency + fit.cluster_latency * (c.cluster_m * c.cluster_n > 1) + inbound
