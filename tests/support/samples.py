@@ -128,6 +128,8 @@ def mma_problems():
     yield Problem.gemm(75, 141, 1064, batch=2, bias=True, alpha=-0.5, beta=1.5)
     yield Problem.gemm(1, 77, 296, dtype="f16")
     yield Problem.experts(150, 99, 200, 35)
+    yield Problem.gemm(75, 140, 328, batch=2, bias=True, beta=0.5)  # rows of whole fours
+    yield Problem.experts(150, 100, 72, 3, dtype="f16")
     yield Problem.moe(3, 104, 72, 7, 3, activation="gelu")
     yield Problem.moe(70, 104, 136, 5, 2, dtype="f16", activation="swiglu_oai", bias=True)
     for index, (name, packed) in enumerate(WEIGHT_FORMATS.items()):

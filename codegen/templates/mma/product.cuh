@@ -58,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     multiply(sums, params, position, tile);
     reduce_warps(sums, position, own);
 {% if config.split_k == 1 %}
-    if (!position.k_part) Store().write(params, position, own, epilogue, sums);
+    if (!position.k_part) {{ "Store" if gated else "WideStore" }}().write(params, position, own, epilogue, sums);
 {% else %}
     if (!position.k_part) write_part(part_of_block(params, blockIdx.x), sums, own);
     break;
@@ -79,6 +79,6 @@ extern "C" __global__ void __launch_bounds__(kTileThreads, 1)
   Accumulators sums = {};
   const float4 *parts = part_of_block(params, blockIdx.x - Cluster::rank());
   add_parts<kSplitK, kSplitK>(sums, parts, own, Cluster::rank());
-  Store().write(params, position, own, epilogue, sums);
+  {{ "Store" if gated else "WideStore" }}().write(params, position, own, epilogue, sums);
 }
 {% endif %}

@@ -196,12 +196,12 @@ class MmaConfig(Config):
     def parts(self, gated: bool) -> list[str]:
         """The files that follow a product's constants, in order."""
         mma_a = packed_stages.PARTS if self.packed else ("mma/plain_operand.cuh",)
-        store = "common/store/gated.cuh" if gated else "common/store/direct.cuh"
+        direct = ("common/store/direct.cuh", "mma/wide_store.cuh")
         return [
             "mma/warps.cuh",
             "mma/load.cuh",
             *mma_a,
             "mma/mainloop.cuh",
             "mma/reduce.cuh",
-            store,
+            *(["common/store/gated.cuh"] if gated else direct),
         ]
