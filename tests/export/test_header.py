@@ -45,5 +45,5 @@ def test_the_header_compiles_in_two_files_of_one_program(tune, tmp_path):
 def test_no_cutlass_family_is_suggested_for_block_scales(tmp_path):
     problem = Problem.gemm(16, 256, 256, dtype="e4m3", scales="block")
     made_up_run(tmp_path, [problem], "sm90", {"tile_m": (64,), "tile_n": (32,)}, trials=1)
-    with pytest.raises(TiletuneError, match=r"no CUTLASS type\); export a bundle$"):
+    with pytest.raises(TiletuneError, match=r"no CUTLASS types\); export a bundle$"):
         cutlass_header(read_tuned(tmp_path / "best.parquet"))
