@@ -57,6 +57,7 @@ class Builder:
         self._pool = ThreadPoolExecutor(self.jobs, thread_name_prefix="build")
         self._nvrtc = nvrtc.Pool(self._processes)
         self._launcher_lock = threading.Lock()
+        self._launchers_begun: set[str] = set()
         self._submitting = threading.Lock()
         self._closed = False
 
@@ -80,7 +81,12 @@ class Builder:
                 return futures
             for file in plan_files(missing, self.jobs, self._memory.total_bytes):
                 batch = [self._known[config.kernel_name, capability] for config in file]
-                self._pool.submit(self._run, find_family(file[0].family), batch)
+                family = find_family(file[0].family)
+                if family.launcher and family.launcher not in self._launchers_begun:
+                    self._launchers_begun.add(family.launcher)
+                    # Beside the first kernels, and not after them. They report its failure.
+                    self._pool.submit(self._launcher, family.launcher)
+                self._pool.submit(self._run, family, batch)
         return futures
 
     def kernel_hash(self, config: Config, capability: int) -> str:
@@ -154,7 +160,7 @@ class Builder:
             library = self._cache.add_file(compiled.binary, ".cubin" if family.launcher else ".so")
             image = None
             if family.launcher:
-                library, image = self._launcher(family.launcher, capability), library
+                library, image = self._launcher(family.launcher), library
             for job in batch:
                 name = job.config.kernel_name
                 resources = nvcc.resources(compiled.log, name)
@@ -174,16 +180,16 @@ class Builder:
                 f"{compiled.log.strip()[-600:]}\nCheck memory and disk space, and run `tune doctor`"
             )
 
-    def _launcher(self, template: str, capability: int) -> str:
+    def _launcher(self, template: str) -> str:
         """Return the path of a family's host library, and build it if the cache lacks it."""
         source = render_launcher(template)
-        key = content_hash(source, self._identity, *nvcc.flags(capability))
+        key = content_hash(source, self._identity, *nvcc.flags(None))
         with self._launcher_lock:
             if isinstance(found := self._cache.find(key), Artifact):
                 return found.library
-            compiled = nvcc.compile_library(self.toolchain, source, capability, self._processes)
-            if compiled.binary is None and not (nvcc.diagnostic(compiled.log) or self._closed):
-                compiled = nvcc.compile_library(self.toolchain, source, capability, self._processes)
+            compiled = nvcc.compile_library(self.toolchain, source, None, self._processes)
+            if compiled.binary is None and not self._closed:  # the compiler may have been killed
+                compiled = nvcc.compile_library(self.toolchain, source, None, self._processes)
             if compiled.binary is None:
                 raise TiletuneError(
                     f"cannot build the launcher: {compiled.log.strip()[-600:]}\nRun `tune doctor`"

@@ -31,15 +31,21 @@ def arch_name(capability: int, arch_specific: bool = False) -> str:
     return f"{capability}a" if arch_specific and capability >= 90 else str(capability)
 
 
-def flags(capability: int, arch_specific: bool = False) -> list[str]:
-    """Return the options that affect the binary. Paths are not among them."""
-    arch = arch_name(capability, arch_specific)
+def flags(capability: int | None, arch_specific: bool = False) -> list[str]:
+    """Return the options that affect the binary. Paths are not among them.
+
+    Without a capability they are for host code alone, which is the same for every GPU.
+    """
+    code = "--pre-include=cuda_runtime_api.h"
+    if capability is not None:
+        arch = arch_name(capability, arch_specific)
+        code = f"-gencode=arch=compute_{arch},code=sm_{arch}"
     return [
         "-std=c++17",
         "-O1",  # of the host code; device code is always fully optimised
         "-DNDEBUG",
         "--expt-relaxed-constexpr",
-        f"-gencode=arch=compute_{arch},code=sm_{arch}",
+        code,
         "-cudart=static",
         "-Xptxas=-v",
         # Two libraries may instantiate one template, and must not share its static variables.
@@ -52,12 +58,14 @@ def flags(capability: int, arch_specific: bool = False) -> list[str]:
 def compile_library(
     toolchain: Toolchain,
     source: str,
-    capability: int,
+    capability: int | None,
     processes: ProcessGroup,
     arch_specific: bool = False,
     in_halves: bool = False,
 ) -> Compiled:
     """Compile one source file to a shared library.
+
+    Without a capability the source has no device code, and nvcc's passes for that are skipped.
 
     With `in_halves`, nvcc builds only a cubin, and the host compiler reads the same source by
     itself (templates/cutlass3x/halves.h). CUTLASS does not promise that this works, so if the
@@ -76,6 +84,8 @@ def compile_library(
             Path(folder, name).write_text(source)
             return _run([*command, *options, name, "-o", output], Path(folder, output), processes)
 
+        if capability is None:
+            return run("host.cpp", "host.so", "-shared")
         if in_halves and toolchain.nvcc.release >= LOADS_CUBINS_SINCE:
             device = run("kernels.cu", "kernels.cubin", "-cubin")
             if device.binary is None:

@@ -15,7 +15,6 @@ from tiletune.space.problem import Problem
 from tiletune.space.target import Hardware
 from tiletune.space.workload import reaches_power_cap
 from tiletune.studies.samplers.base import RowSampler
-from tiletune.studies.samplers.model import ModelSampler
 from tiletune.studies.samplers.plain import ListSampler, TpeSampler, every_row, shuffled_rows
 from tiletune.studies.samplers.transfer import TransferPool
 from tiletune.studies.search.plan import Search, TrialLog
@@ -66,6 +65,11 @@ class Strategy:
         Args:
             next_spaces: Returns the spaces to search if no kernel of the given ones works.
         """
+        if self.sampler == "model":
+            # scikit-learn takes a second to load, which a run spends while its GPU gets ready.
+            # Its libraries must be loaded by the time that `run_searches` limits their threads.
+            import tiletune.studies.samplers.model  # noqa: F401
+
         transfer, winners = TransferPool(), defaultdict(list)
         studies = {problem: open_study(problem) for problem in spaces}
         for study in studies.values():
@@ -118,6 +122,8 @@ class Strategy:
         first: Sequence[Config],
     ) -> RowSampler:
         if self.sampler == "model":
+            from tiletune.studies.samplers.model import ModelSampler
+
             fewest = FEWEST_IF_HEAVY if reaches_power_cap(spaces[0].problem) else FEWEST_TRIALS
             stop = fewest if self.trials is None else math.inf
             return ModelSampler(spaces, hardware, transfer, trials, self.seed, first, stop)

@@ -176,7 +176,10 @@ class Run:
         spaces = spaces | kept
         kernel_hash = partial(builder.kernel_hash, capability=machine.device.capability)
         studies = open_studies(store, spaces, environment, hardware, kernel_hash, progress.note)
-        evaluators = [LiveEvaluator(builder, worker) for worker in backend.workers(machine, cache)]
+        workers = backend.workers(machine, cache)
+        if not all(study.history.settled for study in studies.values()):
+            workers[0].start()  # it compiles the references while the first round is chosen
+        evaluators = [LiveEvaluator(builder, worker) for worker in workers]
         following = partial(next_spaces, request, kept=kept)
         searches = request.strategy.searches(
             spaces, hardware, studies.__getitem__, following, progress.note
