@@ -96,6 +96,7 @@ def legal_spaces(
     """
     _refuse_missing_variant(families, narrowed or {})
     spaces: list[Space] = []
+    foreign = []
     fitting = [] if families else in_preference(target, narrowed, user, leaders_first)
     of_its_kind = [name for name in fitting if problem.kind in FAMILIES[name].kinds]
     for name in families or of_its_kind or fitting:
@@ -103,9 +104,10 @@ def legal_spaces(
         if families or family.competes(problem) or not any(space.kernels for space in spaces):
             try:
                 spaces.append(enumerate_space(family, problem, target, narrowed, user))
-            except ForeignRule:
-                if families or not any(map(_met_user_rules, spaces)):
+            except ForeignRule as error:  # passed over, as for a space file with another's names
+                if families:
                     raise
+                foreign.append(f"  {error}")
     if legal := [space for space in spaces if space.kernels]:
         return legal
     lines = [f"no legal kernel for {problem} on {target.arch}. These rules emptied the space:"]
@@ -116,12 +118,7 @@ def legal_spaces(
         for rule, count in sorted(removed, key=lambda each: each[0] not in on_problem):
             example = space.pruning.examples[rule]
             lines.append(f"  {space.family.name} {rule} removed {count:,}: {example}")
-    raise TiletuneError("\n".join(lines))
-
-
-def _met_user_rules(space: Space) -> bool:
-    """Whether the user's rules have judged kernels of this space, and so suit its family."""
-    return bool(space.kernels) or any(r.name in space.pruning.counts for r in space.user_rules)
+    raise TiletuneError("\n".join(lines + foreign))
 
 
 def _refuse_missing_variant(families: Sequence[str], narrowed: Axes) -> None:

@@ -120,8 +120,7 @@ class _Vetted:
             if error.obj is not config or error.name in config.names("axis", "launch"):
                 raise  # the rule's own mistake, or an axis that is not set yet
             raise ForeignRule(
-                f"the rule {self.rule.name} reads {error.name}, which {config.family} does not "
-                f"have; pass family= with the one that the rule is written for"
+                f"the rule {self.rule.name} reads {error.name}, which {config.family} does not have"
             ) from error
         if not isinstance(answer, str | None):
             raise TiletuneError(
