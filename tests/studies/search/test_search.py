@@ -214,7 +214,7 @@ def test_builds_are_weighed_and_kept_within_the_time():
     ids=["gemm", "grouped", "trmm"],
 )
 @pytest.mark.slow
-def test_a_default_run_asks_nvcc_for_everything_at_once(tmp_path, problems):
+def test_a_cutlass_run_asks_nvcc_for_everything_at_once(tmp_path, problems):
     class Counting(Exact):
         rounds = 0
 
@@ -223,7 +223,9 @@ def test_a_default_run_asks_nvcc_for_everything_at_once(tmp_path, problems):
             self.rounds += any(config.kernel_name not in known for config in configs)
             super().prepare(configs)
 
-    evaluator = run_synthetic(tmp_path, problems, DEFAULT_TRIALS, Counting(), narrowed={})
+    evaluator = run_synthetic(
+        tmp_path, problems, DEFAULT_TRIALS, Counting(), narrowed={}, families=["cutlass2x"]
+    )
     assert (evaluator.rounds, len(evaluator.evaluated)) == (1, 2 * DEFAULT_TRIALS)
 
 

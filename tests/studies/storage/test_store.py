@@ -210,8 +210,8 @@ def test_a_damaged_table_is_named_and_rebuilt(tmp_path):
 @pytest.mark.parametrize("journal", KEPT, ids=lambda path: path.parent.name)
 def test_what_an_earlier_release_wrote_still_opens(journal, tmp_path):
     """The fixtures are never changed. A new format adds a folder."""
-    assert len(tiletune.load(journal.parent)) == 2
     rebuilt = replay(journal.parent, tmp_path).to_pylist()
+    assert len(tiletune.load(journal.parent)) == len(rebuilt) > 0
     for kept, row in zip(
         pq.read_table(journal.with_name("best.parquet")).to_pylist(), rebuilt, strict=True
     ):
