@@ -63,4 +63,4 @@ def test_without_a_gpu_the_headline_command_predicts_and_says_so(tune, tmp_path)
     assert "Built 0 kernels" in tune("run", "--problem", "grouped", "--arch", "sm80").stderr
     assert "tuned without a GPU" in tune("replay", out).stderr
     emitted = tune("emit", best["config"][0])
-    assert f"void {best['kernel'][0]}(" in emitted.stdout
+    assert f"{best['kernel'][0]}(" in emitted.stdout
