@@ -22,6 +22,7 @@ pytestmark = pytest.mark.compiler
 MMA = FAMILIES["mma"]
 SAMPLES = int(os.environ.get("TILETUNE_TEST_SAMPLES", "1"))
 EMULATED_ON_HOPPER = {"split_k": (1,), "staged_store": (False,), "persistent": (0, 1)}
+FUSED = list(fused_layers())[0 if SAMPLES > 1 else -1 :]  # the last has both fusions
 E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
@@ -55,9 +56,7 @@ def test_sampled_hopper_configurations_are_right(emulator, problem):
     assert_right(emulator, problem, configs)
 
 
-@pytest.mark.parametrize(
-    ("problem", "config"), list(fused_layers()), ids=lambda each: getattr(each, "label", "")
-)
+@pytest.mark.parametrize(("problem", "config"), FUSED, ids=lambda each: getattr(each, "label", ""))
 def test_a_fused_layer_gives_the_bits_of_the_separate_kernels(emulator, problem, config):
     assert_right(emulator, problem, [config])
     separate = config.changed({"fused_quantize": False, "fused_combine": False})
