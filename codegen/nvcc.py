@@ -118,7 +118,9 @@ def _run(command: Sequence[str], output: Path, processes: ProcessGroup) -> Compi
 def diagnostic(log: str) -> str | None:
     """Return the first error in the source, or None if the build failed for another reason."""
     found = re.search(r"^\S*?([\w.]+\(\d+\): (?:catastrophic )?error\b.*)$", log, re.MULTILINE)
-    found = found or re.search(r"^(ptxas .*\berror\s+:.*)$", log, re.MULTILINE)
+    found = found or re.search(
+        r"^(ptxas .*(?:\berror\s+:|\bfatal\s+: \(C\d+\)).*)$", log, re.MULTILINE
+    )
     if found is None or re.search(r"No space left|out of memory|error while writing", log):
         return None
     return found[1].strip()[:400]

@@ -124,8 +124,9 @@ def sums_fit_in_registers(config: Config, target: Target) -> str | None:
             f"a consumer thread needs about {config.registers} registers and has "
             f"{config.register_limit}; use a smaller tile"
         )
-    if config.consumers == 3 and config.tile_n > 200:  # ptxas checks it before setmaxnreg
-        return f"with 3 consumers one instruction has 128 registers; tile_n {config.tile_n} > 200"
+    n, most = config.tile_n, 192 if config.weight_format else 200  # widened codes take four more
+    if config.consumers == 3 and n > most:  # ptxas checks it before setmaxnreg
+        return f"with 3 consumers one instruction has 128 registers; tile_n {n} > {most}"
     return None
 
 

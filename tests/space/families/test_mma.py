@@ -9,6 +9,7 @@ from tiletune.codegen import nvcc, nvrtc
 from tiletune.codegen.render import render
 from tiletune.space.families import FAMILIES, legal_spaces
 from tiletune.space.ranking import rank
+from tiletune.space.rules import broken_rules
 from tiletune.space.target import TARGETS
 from tiletune.space.user.overrides import UserSpace
 from tiletune.space.workload import traffic_bytes
@@ -126,3 +127,15 @@ def test_the_models_favourites_build_without_spills(arch):
         assert compiled.binary, compiled.log
         assert "serialized" not in compiled.log
         assert nvcc.resources(compiled.log, config.kernel_name)[1] == 0
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(("tile_n", "legal"), [(192, True), (200, False)])
+def test_three_consumers_have_registers_for_an_instruction_with_its_codes(tile_n, legal):
+    keys = {"weight_format": "int4g128", "tile": f"192x{tile_n}x64", "consumers": 3}
+    family = FAMILIES["wgmma"]
+    config, target = family.parse(keys)
+    assert (not broken_rules(family.rules, config, target, DECODE)) == legal
+    compiled = nvrtc.compile_cubin(render(family, [config]), nvrtc.flags(90))
+    assert bool(compiled.binary) == legal
+    assert legal or "Insufficient registers" in nvcc.diagnostic(compiled.log)  # it ends no run
