@@ -71,21 +71,22 @@ class Verifier:
 
     def unfused_layer_tolerance(self) -> Tolerance:
         """A whole layer's limits, from the error of its steps when each is rounded by itself."""
-        limits = None
+        every = []  # at a few tokens, each routing has an error of its own
         with closing(Memory()) as memory:
             unfused = memory.allocate(8 * self._length)
             for iteration in range(len(self.references)):
                 self._support.stream.set_bytes(unfused, POISON, 8 * self._length)
                 compute_layer(self._operands, iteration, unfused, rounded=True)
                 compare = partial(self._stats_of, unfused, TYPE_CODES["f64"], iteration)
-                limits = limits or self._usual_limits(compare(Tolerance(0, 0, 0, 0)))
+                limits = self._usual_limits(compare(Tolerance(0, 0, 0, 0)))
                 # A clamped activation gives a few outputs many times the usual error.
                 for _ in range(MOST_WIDENINGS):
                     if not compare(replace(limits, absolute=limits.absolute / WIDENING)).wrong:
                         break
                     limits = replace(limits, absolute=limits.absolute * WIDENING)
-        assert limits is not None
-        return limits
+                every.append(limits)
+        widest = max(every, key=lambda limits: limits.overall)
+        return replace(widest, absolute=max(limits.absolute for limits in every))
 
     def _usual_limits(self, unfused: ErrorStats) -> Tolerance:
         error = math.sqrt(unfused.error_squares / unfused.reference_squares)

@@ -69,6 +69,14 @@ def test_a_fused_layer_gives_the_bits_of_the_separate_kernels(emulator, problem,
         np.testing.assert_array_equal(*outputs)
 
 
+def test_a_few_tokens_may_err_more_on_one_routing_than_on_the_first(emulator):
+    problem, config = next(each for each in fused_layers() if each[0].top_k == 1)
+    with closing(Bench(emulator, problem)) as bench:
+        assert len(bench.verifier.references) > 1
+        result = bench.verify(bench.bind(emulator.kernel(config)))
+    assert result.ok, result.message
+
+
 def assert_right(emulator, problem, configs):
     assert configs
     with closing(Bench(emulator, problem)) as bench:

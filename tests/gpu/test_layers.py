@@ -35,7 +35,7 @@ BLOCK_SCALED = [
 def variants(problem, machine):
     """The model's favourite; for a layer with and without gathering, sorting and overlap."""
     separate = {"fused_quantize": (False,), "fused_combine": (False,)}
-    (space,) = legal_spaces(problem, machine.target, narrowed=separate)
+    (space,) = legal_spaces(problem, machine.target, narrowed=separate if problem.top_k else None)
     best = rank([space], machine.hardware, 1)[0].config
     if problem.kind != "moe":
         return [best]
