@@ -74,6 +74,9 @@ class Engine:
     def gather(self, findings):
         return [*self.other_ranks, findings]
 
+    def release_memory(self):
+        self.is_released = True
+
     def separate_compile_cache(self, digest):
         self.graph_digest = digest
 

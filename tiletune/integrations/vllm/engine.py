@@ -122,7 +122,7 @@ class Engine:
             setattr(self._worker, method, refuse)
 
     def release_memory(self) -> None:
-        """Gives back what reading 4-bit weights took, before the KV cache is sized."""
+        """Gives back what timing and reading the weights took, before the KV cache is sized."""
         forget_layouts()
         torch.cuda.empty_cache()
 

@@ -73,6 +73,7 @@ def start(engine: Engine, bundle: Path | None, recording: Path | None) -> list[R
     routers = [router for router in routers if router.sites]
     if bundle:
         _repack(engine, routers, agreed.declined)
+        engine.release_memory()
     taken = [router for router in routers if any(map(router.route, router.sizes))]
     # A layer that gains at no size is not touched, and so costs nothing.
     redirected = [(site, each) for each in (routers if recorder else taken) for site in each.sites]
@@ -160,15 +161,12 @@ def _decline(engine: Engine, routers: list[Router], findings: Findings) -> dict[
 
 def _repack(engine: Engine, routers: list[Router], declined: dict[str, str]) -> None:
     """Takes the 4-bit layers that no rank declined."""
-    candidates = [router for router in routers if isinstance(router, RepackedRouter)]
-    for router in candidates:
+    for router in (router for router in routers if isinstance(router, RepackedRouter)):
         reasons = (declined[site.name] for site in router.sites if site.name in declined)
         router.declined = next(reasons, None)
         if router.declined is None:
             router.take()
             engine.refuse_weight_transfers()
-    if candidates:
-        engine.release_memory()
 
 
 def _in_graph(site: Site) -> tuple[str, str, bool]:
