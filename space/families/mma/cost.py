@@ -1,4 +1,7 @@
-"""An estimate of `mma` kernels' times. It is fitted to an H100 under sm80's limits."""
+"""An estimate of `mma` kernels' times.
+
+Its constants are estimates from the hardware's rates, and have not been fitted to a recording.
+"""
 
 import math
 from typing import NamedTuple
@@ -12,11 +15,11 @@ from tiletune.space.workload import layer_products, size_counts
 
 SCHEDULERS = 4  # of a multiprocessor; each issues an instruction a clock at most
 LINE_BYTES = 128
-BLACKWELL_SHARE = 0.3  # of the peak rate, from its documentation; it is not fitted
+BLACKWELL_SHARE = 0.3  # of the peak rate, from its documentation
 
 
 class Constants(NamedTuple):
-    """The model's fitted constants, in clock cycles and bytes."""
+    """The model's constants, in clock cycles and bytes."""
 
     hopper_share: float  # of the peak, which only wgmma reaches
     issue_clocks: float  # for each instruction of a scheduler
