@@ -74,7 +74,7 @@ def test_a_few_tokens_may_err_more_on_one_routing_than_on_the_first(emulator):
     with closing(Bench(emulator, problem)) as bench:
         assert len(bench.verifier.references) > 1
         result = bench.verify(bench.bind(emulator.kernel(config)))
-    assert result.ok, result.message
+    assert result.ok and result.error < bench.tolerance.overall
 
 
 def assert_right(emulator, problem, configs):

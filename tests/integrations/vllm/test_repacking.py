@@ -98,9 +98,6 @@ class RepackingEngine(Engine):
     def refuse_weight_transfers(self):
         self.refuses_transfers = True
 
-    def release_memory(self):
-        self.is_released = True
-
     def step(self, tokens):
         x = inputs(tokens)
         expected = (x.double() @ self.layer.values.t()).to(x.dtype)
