@@ -83,7 +83,8 @@ def legal_spaces(
 ) -> list[Space]:
     """Return the spaces to search: those of `families`, or else the first that is not empty.
 
-    A later family that `competes` for the problem is searched beside that one.
+    A later family that `competes` for the problem is searched beside that one, unless the user's
+    rules may read axes that it lacks.
 
     Raises:
         TiletuneError: No kernel is legal. The message names the rules that removed them.
@@ -94,7 +95,8 @@ def legal_spaces(
     of_its_kind = [name for name in fitting if problem.kind in FAMILIES[name].kinds]
     for name in families or of_its_kind or fitting:
         family = find_family(name)
-        if families or family.competes(problem) or not any(space.kernels for space in spaces):
+        competes = family.competes(problem) and not (user and user.rules)
+        if families or competes or not any(space.kernels for space in spaces):
             spaces.append(enumerate_space(family, problem, target, narrowed, user))
     if legal := [space for space in spaces if space.kernels]:
         return legal

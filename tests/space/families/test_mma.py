@@ -9,8 +9,9 @@ from tiletune.codegen import nvcc, nvrtc
 from tiletune.codegen.render import render
 from tiletune.space.families import FAMILIES, legal_spaces
 from tiletune.space.ranking import rank
-from tiletune.space.rules import broken_rules
+from tiletune.space.rules import broken_rules, rule
 from tiletune.space.target import TARGETS
+from tiletune.space.user.overrides import UserSpace
 from tiletune.space.workload import traffic_bytes
 
 DECODE = Problem.gemm(1, 6144, 4096, weight_format="int4g128")
@@ -43,6 +44,13 @@ def test_on_hopper_it_competes_for_4_bit_weights_at_few_tokens():
     assert families(DECODE) == ["wgmma", "mma"]
     assert families(DECODE, "wgmma") == families(replace(DECODE, m=17)) == ["wgmma"]
     assert families(replace(DECODE, weight_format=None)) == ["wgmma"]
+
+    @rule
+    def one_consumer(config, target):
+        return None if config.consumers == 1 else "several consumers"
+
+    (space,) = legal_spaces(DECODE, TARGETS["sm90"], user=UserSpace.of_rules([one_consumer]))
+    assert {kernel.consumers for kernel in space.kernels} == {1}
 
 
 @pytest.mark.parametrize(
