@@ -63,10 +63,10 @@ def test_pruning_finds_what_trying_every_row_finds(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["mma", "cutlass2x"])
-def test_bf16_on_sm80_has_thousands_of_kernels(family):
+def test_bf16_on_sm80_has_thousands_of_kernels():
     for problem in (Problem.gemm(16, 4096, 4096), Problem.experts(128, 1536, 2048, 128)):
-        (space,) = legal_spaces(problem, SM80, [family])
+        (space,) = legal_spaces(problem, SM80)
+        assert space.family.name == "cutlass2x"
         assert len(space.kernels) > 2000
         assert {config.exchange for config in space.kernels} == {False, True}
 
