@@ -83,22 +83,27 @@ class ExpertsSite(Site):
         return operators.call_moe(dispatcher, self._call(operands))
 
     def _call(self, operands: Operands) -> MoeCall:
-        """The weights are looked up every time, since reloading may replace them."""
-        (x, weights, ids), layer = operands, self._layer
-        held = layer.quant_method.moe_quant_config
+        x, weights, ids = operands
         return MoeCall(
             x=x,
-            w13=layer.w13_weight,
-            w2=layer.w2_weight,
             topk_ids=ids if self._local_ids is None else self._local_ids[ids],
             topk_weights=weights,
-            w13_scale=held.w1_scale,
-            w2_scale=held.w2_scale,
-            w13_bias=held.w1_bias,
-            w2_bias=held.w2_bias,
             activation=self._activation,
             use_fast_accum=False,
+            **self._weights(),
         )
+
+    def _weights(self) -> dict[str, Any]:
+        """As `MoeCall` takes them. They are looked up every time, since reloading replaces them."""
+        layer, held = self._layer, self._layer.quant_method.moe_quant_config
+        return {
+            "w13": layer.w13_weight,
+            "w2": layer.w2_weight,
+            "w13_scale": held.w1_scale,
+            "w2_scale": held.w2_scale,
+            "w13_bias": held.w1_bias,
+            "w2_bias": held.w2_bias,
+        }
 
 
 def _plain_kernel(layer: nn.Module) -> str:

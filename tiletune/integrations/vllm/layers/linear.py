@@ -60,18 +60,18 @@ class LinearSite(DenseSite):
 
     def stock(self, operands: Operands) -> Tensor:
         x, weight, _, _, bias = operands
-        return self.original(_WithWeight(self._layer, weight), x, bias)
+        return self.original(WithWeights(self._layer, weight=weight), x, bias)
 
     def tuned(self, dispatcher: Dispatcher, operands: Operands) -> Tensor:
         x, weight, _, _, bias = operands
         return operators.call(dispatcher, "linear", (x, weight, bias))
 
 
-class _WithWeight:
-    """A layer, seen with the weight of an equal one."""
+class WithWeights:
+    """A layer, seen with the weights of an equal one."""
 
-    def __init__(self, layer: nn.Module, weight: Tensor) -> None:
-        self._layer, self.weight = layer, weight
+    def __init__(self, layer: nn.Module, **weights: Tensor) -> None:
+        vars(self).update(weights, _layer=layer)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)

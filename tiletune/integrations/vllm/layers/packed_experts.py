@@ -17,7 +17,6 @@ from tiletune.integrations.vllm.layers.packed_layouts import (
 from tiletune.integrations.vllm.repacked_site import Matrix, RepackedSite
 from tiletune.integrations.vllm.site import Operands, Site, Unsupported
 from tiletune.serving.dispatcher import Dispatcher
-from tiletune.serving.pytorch.moe_call import MoeCall
 from tiletune.serving.pytorch.packed.codes import nibbles, scatter_bits, to_words
 from tiletune.serving.pytorch.packed.tensors import ACTIVATION_TYPES
 from tiletune.space.problem import Problem
@@ -67,24 +66,19 @@ class _PackedExpertsSite(ExpertsSite, RepackedSite):
             bias=up.bias is not None,
         )
 
-    def _call(self, operands: Operands) -> MoeCall:
-        (x, weights, ids), (up, down) = operands, self.packed
-        return MoeCall(
-            x=x,
-            w13=up.words,
-            w2=down.words,
-            topk_ids=ids if self._local_ids is None else self._local_ids[ids],
-            topk_weights=weights,
-            w13_scale=up.scales,
-            w2_scale=down.scales,
-            w13_bias=up.bias,
-            w2_bias=down.bias,
-            activation=self._activation,
-            use_fast_accum=False,
-            w13_zeros=up.zeros,
-            w2_zeros=down.zeros,
-            weight_format=self._format,
-        )
+    def _weights(self) -> dict[str, Any]:
+        up, down = self.packed
+        return {
+            "w13": up.words,
+            "w2": down.words,
+            "w13_scale": up.scales,
+            "w2_scale": down.scales,
+            "w13_bias": up.bias,
+            "w2_bias": down.bias,
+            "w13_zeros": up.zeros,
+            "w2_zeros": down.zeros,
+            "weight_format": self._format,
+        }
 
 
 class MarlinExpertsSite(_PackedExpertsSite):

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from vllm.scalar_type import scalar_types
 
 from tiletune.integrations.vllm.dense_site import DenseSite
-from tiletune.integrations.vllm.layers.linear import fused_bias
+from tiletune.integrations.vllm.layers.linear import WithWeights, fused_bias
 from tiletune.integrations.vllm.layers.packed_layouts import (
     ACTIVATION_ORDER,
     Machete,
@@ -105,7 +105,8 @@ class PackedLinearSite(DenseSite, RepackedSite):
 
     def stock(self, operands: Operands) -> Tensor:
         x, *weights, bias = operands
-        return self.original(_WithWeights(self._layer, self._names, weights), x, bias)
+        named = {name: each for name, each in zip(self._names, weights, strict=True) if name}
+        return self.original(WithWeights(self._layer, **named), x, bias)
 
     def tuned(self, dispatcher: Dispatcher, operands: Operands) -> Tensor:
         tensors = operands if self.is_repacked else (operands[0], *self.packed[0])
@@ -118,14 +119,3 @@ class PackedLinearSite(DenseSite, RepackedSite):
             getattr(layer, scales),
             getattr(layer, zeros) if zeros else None,
         )
-
-
-class _WithWeights:
-    """A layer, seen with the weights of an equal one."""
-
-    def __init__(self, layer: nn.Module, names: Sequence[str], weights: Sequence[Tensor]) -> None:
-        self._layer = layer
-        vars(self).update((name, each) for name, each in zip(names, weights, strict=True) if name)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
