@@ -14,3 +14,8 @@ DEVICE float activate(float gate, float up) {
   return times_sigmoid(gate, 1.702f * gate) * (up + 1);
 {% endif %}
 }
+
+// One output of two tokens, from a thread's two gates and two ups.
+DEVICE u32 activate_fragment(const Sum *four) {
+  return OutputPair::of(activate(four[0], four[2]), activate(four[1], four[3])).whole;
+}

@@ -13,6 +13,12 @@ DEVICE float widen(F16 x) {
   return value;
 }
 
+// A warp's 8x8 matrix of 16-bit numbers, of which each thread holds a pair.
+DEVICE u32 transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(pair) : "r"(pair));
+  return pair;
+}
+
 // Eight 16-bit numbers, which one instruction can load.
 template <class T>
 struct alignas(16) Vector {

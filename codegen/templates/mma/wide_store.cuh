@@ -2,11 +2,6 @@
 // A fragment gives a row of D only 8 outputs, which is half a sector. So neighbouring threads trade
 // pairs between two such runs, and each then stores four outputs at once.
 
-DEVICE u32 transposed(u32 pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(pair) : "r"(pair));
-  return pair;
-}
-
 struct WideStore {
   // Where D's rows do not consist of aligned fours, it leaves the tile to `Store`.
   DEVICE void write(const Params &params, const WarpPosition &position, const Tile &tile,

@@ -80,8 +80,7 @@ class Store {
       epilogue.apply(sums, fragment);
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        const Sum *four = &sums[block][4 * fragment];
-        u32 pair = OutputPair::of(activate(four[0], four[2]), activate(four[1], four[3])).whole;
+        u32 pair = activate_fragment(&sums[block][4 * fragment]);
         pairs[fragment][block] = !kHasBias || tile.m + position.row(block, 0) < tile.m_end ? pair : 0;
       }
     }

@@ -16,10 +16,8 @@ struct Store {
       epilogue.apply(sums, fragment);
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        const Sum *four = &sums[block][4 * fragment];
-        u32 pair = OutputPair::of(activate(four[0], four[2]), activate(four[1], four[3])).whole;
         // From two tokens of one output to two outputs of one token.
-        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+        u32 pair = transposed(activate_fragment(&sums[block][4 * fragment]));
         if (token + 8 * fragment < tile.n_end && first_m + kBlockStride * block < tile.m_end) {
           Output *to = corner + 8 * fragment * params.ldd + kBlockStride / 2 * block;
           *reinterpret_cast<u32 *>(to) = pair;
