@@ -1,6 +1,6 @@
 """The order and the arithmetic of a comparison, on a simulated GPU."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -31,13 +31,9 @@ class Gpu:
             self.gpu_us += sum(graph.calls) * (100 if len(self.replayed) == 3 else 1)  # a hiccup
 
         graph = SimpleNamespace(calls=[], replay=replay)
+        graph.capture_begin = lambda pool, **options: setattr(self, "captured", graph.calls)
+        graph.capture_end = lambda: setattr(self, "captured", None)
         return graph
-
-    @contextmanager
-    def graph(self, graph, **options):
-        self.captured = graph.calls
-        yield
-        self.captured = None
 
     def Event(self, enable_timing):
         event = SimpleNamespace(elapsed_time=lambda end: (end.at - event.at) / 1e3)
@@ -48,7 +44,7 @@ class Gpu:
         return SimpleNamespace(L2_cache_size=8)
 
     Stream = stream = nullcontext
-    synchronize = bool
+    synchronize = graph_pool_handle = bool
 
 
 def test_the_sides_alternate_and_each_gets_its_median(monkeypatch):

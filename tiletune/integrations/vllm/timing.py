@@ -41,6 +41,8 @@ class Timer:
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         self._flush = torch.zeros(l2_bytes, dtype=torch.int32, device=device)  # four times the L2
         self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool lives only as long as its graphs
 
     def compare(self, tuned: Calls, stock: Calls) -> Timing:
         """Each side has a call for each of several layers, so that weights come from memory."""
@@ -48,8 +50,8 @@ class Timer:
         with torch.cuda.stream(self._stream):
             # Eager calls come first: they compile and allocate what a capture could not.
             host_us = [_host_us(calls) for calls in (tuned, stock)]
-            graphs = [self._capture(calls) for calls in (tuned, stock)]
-            rounds = [[self._replay(graph) for graph in graphs] for _ in range(ROUNDS)]
+            self._graphs = [self._capture(calls) for calls in (tuned, stock)]
+            rounds = [[self._replay(graph) for graph in self._graphs] for _ in range(ROUNDS)]
             torch.cuda.synchronize()
         tuned_us, stock_us = (
             median(elapsed_ms() for elapsed_ms in side) * 1e3 / len(tuned)
@@ -58,10 +60,14 @@ class Timer:
         return Timing(tuned_us, stock_us, *host_us)
 
     def _capture(self, calls: Calls) -> torch.cuda.CUDAGraph:
+        """Not with `torch.cuda.graph`, which would empty PyTorch's cache each time."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
             for call in calls:
                 call()
+        finally:
+            graph.capture_end()
         return graph
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> Callable[[], float]:
