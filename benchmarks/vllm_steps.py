@@ -98,15 +98,12 @@ def main(names: list[str], modes: list[str], rounds: int, every_size: bool) -> N
         write_model(name)
     cases = [Case(name, mode) for name in names for mode in modes]
     new = [c for c in cases if c.mode == modes[0] and not (c.folder / "tuned/bundle").exists()]
-    start_all([*((c, "recording") for c in new), *((c, s) for c in cases for s in c.stock)])
+    start_all((case, "recording") for case in new)
     for case in new:
         if case.runs["recording"]:
             tune_recording(case.folder, every_size)
-    start_all((case, "tiletune") for case in cases)
-    for _ in range(
-        rounds
-    ):  # the starts so far have filled the caches, and their times do not count
-        start_all((c, s) for c in cases for s in (*c.stock, "tiletune") if c.runs[s])
+    for _ in range(rounds):
+        start_all((case, setting) for case in cases for setting in (*case.stock, "tiletune"))
 
     for case in cases:
         print(f"\n## {case.name}, {case.mode}, on the {torch.cuda.get_device_name()}\n")
@@ -115,7 +112,7 @@ def main(names: list[str], modes: list[str], rounds: int, every_size: bool) -> N
             print("An engine or the plug-in did not start; is tiletune installed beside vLLM?")
             continue
         print(*(f"    {line}" for line in re.findall(r"tiletune: .*", ours[0]["log"])), sep="\n")
-        report(ours[1:], {name: runs[1:] for name, runs in stock.items()}, *CASES[case.name][2:])
+        report(ours, stock, *CASES[case.name][2:])
 
 
 def report(ours: list[dict], stock: dict[str, list[dict]], decode: float, prefill: float) -> None:
@@ -145,14 +142,14 @@ def report(ours: list[dict], stock: dict[str, list[dict]], decode: float, prefil
         theirs, mine = (median(run[key] for run in runs) for runs in (base, ours))
         print(f"- {words}: {shown(theirs)} stock, and {shown(mine)} with the plug-in.")
     seconds = (re.search(r"chosen in (\S+ s)", run["log"])[1] for run in ours)
-    print(f"- The plug-in's time in a later start: {', '.join(seconds)}.")
+    print(f"- The plug-in's time in each start: {', '.join(seconds)}.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", action="append", choices=CASES, help="repeatable; default all")
     parser.add_argument("--mode", action="append", choices=MODES, help="default compiled, graphs")
-    parser.add_argument("--rounds", type=int, default=3, help="timed starts of each setting")
+    parser.add_argument("--rounds", type=int, default=3, help="starts of each setting")
     parser.add_argument("--every-size", action="store_true", help="tune all of the recording")
     options = parser.parse_args()
     if not torch.cuda.is_available():
