@@ -1,7 +1,4 @@
-"""An estimate of `mma` kernels' times.
-
-Its constants are estimates from the hardware's rates, and have not been fitted to a recording.
-"""
+"""An estimate of `mma` kernels' times."""
 
 import math
 from typing import NamedTuple
