@@ -6,6 +6,19 @@ DEVICE u32 pinned(u32 value) {
   return value;
 }
 
+// As one instruction: the compiler would keep each offset in two registers.
+DEVICE const char *chunk_at(const char *start, u32 chunks) {
+  asm volatile("mad.wide.u32 %0, %1, 16, %0;" : "+l"(start) : "r"(chunks));
+  return start;
+}
+
+// `copy_async<16>` under a predicate. Behind an `if`, its addresses would be worked out anew each time.
+DEVICE void copy_if(bool wanted, u32 to, const void *from, bool exists) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0;"
+               " @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }"
+               :: "r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0), "r"(u32(wanted)) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's committed groups but the newest `Pending`.

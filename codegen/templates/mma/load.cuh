@@ -21,16 +21,21 @@ class RowLoader {
     }
   }
 
-  DEVICE void load_next(u32 stage, int k_left) {
+  // Starts one of the kLoadParts parts of the next stage's copies, unless it is not `needed`.
+  DEVICE void load_part(u32 stage, int part, int k_left, bool needed) {
     bool exists = int(chunk() * (kTileK / Layout::kChunks)) < k_left;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
+    for (int pass = part; pass < kPasses; pass += kLoadParts) {
       // The permutation repeats every 8 rows.
       u32 to = stage + (kRowsAtOnce % 8 ? Layout::offset(row(pass), chunk())
                                         : first_ + pass * kRowsAtOnce * Layout::kRowBytes);
-      if (starts_[pass] != kNone) copy_async<16>(to, next_ + 16 * u64(starts_[pass]), exists);
+      if (kLoadParts > 1) {
+        copy_if(starts_[pass] < (needed ? kNone : 0), to, chunk_at(next_, starts_[pass]), exists);
+      } else if (starts_[pass] != kNone) {
+        copy_async<16>(to, next_ + 16 * u64(starts_[pass]), exists);
+      }
     }
-    next_ += Layout::kRowBytes;
+    if (part == kLoadParts - 1) next_ += Layout::kRowBytes;
   }
 
  private:

@@ -1,6 +1,7 @@
 // ---- Main loop ---------------------------------------------------------------------------------
 // All warps both load and multiply. A step's operands are read into registers during the step
-// before it, across the end of a stage too, so one barrier for each stage is enough.
+// before it, across the end of a stage too, so one barrier for each stage is enough. A freed stage
+// is refilled in kLoadParts parts, one in each step from that barrier on.
 
 class StageLoader {
  public:
@@ -12,15 +13,16 @@ class StageLoader {
         groups_(params, tile, threadIdx.x), k_(tile.k(0)),
         k_end_(min(u32(params.k), u32(tile.k(tile.steps)))) {}
 
-  // After the last stage it commits empty groups, so that every wait has the same count.
-  DEVICE void load_next(u32 stage) {
-    if (k_ < k_end_) {
-      mma_a_.load_next(stage, k_end_ - k_);
-      mma_b_.load_next(stage, k_end_ - k_);
-      groups_.load(stage + kScalesAt, k_);
-      k_ += kTileK;
+  // After the last stage it commits empty groups, so that every wait has the same count. Several
+  // parts are predicated and not branched around, so that products can be scheduled between copies.
+  DEVICE void load_part(u32 stage, int part) {
+    if (bool needed = k_ < k_end_; needed || kLoadParts > 1) {
+      mma_a_.load_part(stage, part, k_end_ - k_, needed);
+      mma_b_.load_part(stage, part, k_end_ - k_, needed);
+      if (part == 0 && needed) groups_.load(stage + kScalesAt, k_);
+      if (part == kLoadParts - 1) k_ += kTileK;
     }
-    commit_copies();
+    if (part == kLoadParts - 1) commit_copies();
   }
 
  private:
@@ -71,11 +73,13 @@ DEVICE void multiply(Accumulators &sums, const Params &params, const WarpPositio
                      const BlockTile &tile) {
   StageLoader loader(params, tile);
 #pragma unroll
-  for (int slot = 0; slot < kStages; ++slot) loader.load_next(slot * kStageBytes);
-  await_copies<kStages - 1>();
+  for (int i = 0; i <= (kStages - 1) * kLoadParts; ++i) {
+    loader.load_part(i / kLoadParts * kStageBytes, i % kLoadParts);
+  }
+  await_copies<kStages - 1 - (kLoadParts > 1)>();
   __syncthreads();
 
-  u32 stage = 0;
+  u32 stage = 0, freed = (kStages - 1) * kStageBytes;
   StepRegisters next;
   next.read(stage, position, 0);
 #pragma unroll 1
@@ -89,10 +93,12 @@ DEVICE void multiply(Accumulators &sums, const Params &params, const WarpPositio
       if (step == kWarpSteps - 1) {  // every warp has read all of this stage
         await_copies<kStages - 2>();
         __syncthreads();
-        loader.load_next(stage);
+        freed = stage;
+        loader.load_part(freed, 0);
         stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
         next.read(stage, position, 0);  // after the last stage it is unused; a test costs more
       } else {
+        if (step + 1 < kLoadParts) loader.load_part(freed, step + 1);
         next.read(stage, position, step + 1);
       }
 {% if config.scale_sums %}

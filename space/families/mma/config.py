@@ -11,8 +11,9 @@ from tiletune.space.weight_formats import WEIGHT_FORMATS, WeightFormat
 
 CHUNK_BYTES = 16  # of one copy, and of a row for ldmatrix
 STAGE_ALIGNMENT = 128  # bytes: once round the banks
+MANY_PRODUCTS = 16  # of a warp in one step
 OTHER_REGISTERS = 44  # for addresses, counters and the scheduler
-SCALE_REGISTERS, SPLIT_REGISTERS = 24, 14  # more, with which ptxas spills nothing
+SCALE_REGISTERS, SPLIT_REGISTERS, SPREAD_REGISTERS = 24, 14, 3  # more, so that nothing is spilled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +128,18 @@ class MmaConfig(Config):
         sides = zip((self.tile_m, self.tile_n), self.row_bytes, strict=True)
         return sum(ceil_div(rows * size, CHUNK_BYTES * self.threads) for rows, size in sides)
 
+    @property
+    def load_parts(self) -> int:
+        """The steps over which a stage's copies are spread.
+
+        The tensor cores would idle while all warps start their copies. Where a step has few
+        products, memory is the limit, and copies should start as soon as they can. With
+        `scale_sums`, or with no registers to spare, ptxas would spill.
+        """
+        has_room = not self.scale_sums and self.registers + SPREAD_REGISTERS <= self.register_limit
+        is_busy = self.blocks * self.warp_n // 8 >= MANY_PRODUCTS
+        return self.warp_k // 16 if is_busy and has_room else 1
+
     @cached_property
     def registers(self) -> int:
         """An estimate for one thread: its sums, two steps' operands, and where its rows start."""
@@ -166,6 +179,7 @@ class MmaConfig(Config):
             **{"kThreads": self.threads, "kWarpN": self.warp_n, "kWarpK": self.warp_k},
             **{"kWarpsM": self.warps_m, "kWarpsN": self.warps_n, "kWarpsK": self.warps_k},
             **{"kStages": self.stages, "kStageBytes": stage_bytes, "kMmaBAt": mma_b_at},
+            "kLoadParts": self.load_parts,
             **{"kScalesAt": scales_at, "kMmaABits": 4 if self.packed else 16},
             **(self.packed_stage.constants(self.scale_sums) if self.packed_stage else {}),
         }

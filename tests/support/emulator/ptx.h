@@ -74,6 +74,10 @@ constexpr auto mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32 = Bf16::mma;
 inline void cvt_f32_f16(float &to, unsigned short bits) { to = F16::value(bits); }
 inline void cvt_rn_f16_f32(unsigned short &to, float x) { to = F16::rounded(x); }
 
+inline void mad_wide_u32(const char *&to, unsigned a, unsigned b, const char *from) {
+  to = from + uint64_t(a) * b;
+}
+
 inline void mov_b32(unsigned &to, unsigned from) { to = from; }
 
 inline void lop3_b32(unsigned &to, unsigned a, unsigned b, unsigned c, unsigned table) {
