@@ -1,4 +1,4 @@
-"""Tuned sm80 grouped kernels against CUTLASS's default configuration, at 16 and 128 tokens.
+"""Tuned `cutlass2x` grouped kernels against CUTLASS's default configuration, at 16 and 128 tokens.
 
 python benchmarks/grouped_sm80.py [OUT]
 """
@@ -18,7 +18,7 @@ DEFAULT = {"tile": "128x128x32", "warp": "64x64x32", "instruction": "16x8x16", "
 
 def main(out: str = "tune-out/benchmark-grouped-sm80") -> None:
     problems = grouped_suite(tokens=(16, 128))
-    best = tiletune.tune(problems, arch="sm80", out=out, require_gpu=True).best
+    best = tiletune.tune(problems, arch="sm80", family="cutlass2x", out=out, require_gpu=True).best
     default, _ = parse_config({"problem": "grouped", "arch": "sm80", "dtype": "bf16", **DEFAULT})
     winners = [config_from_key(key) for key in best["config"]]
     *kernels, default_kernel = open_kernels([*winners, default])

@@ -39,10 +39,10 @@ def time_default_run(problem: str, out: Path, keep: Path) -> None:
 
 
 def time_builds() -> None:
-    """Build one full file for each core, of the headline problem's best-ranked kernels."""
+    """Build one full file for each core, of the headline problem's best-ranked CUTLASS kernels."""
     machine = find_machine("sm80")
     capability = (machine.device or machine.target).capability
-    spaces = legal_spaces(Problem.experts(1024, 1536, 2048, 128), machine.target)
+    spaces = legal_spaces(Problem.experts(1024, 1536, 2048, 128), machine.target, ["cutlass2x"])
     ranked = rank(spaces, machine.hardware)
     with (
         tempfile.TemporaryDirectory() as cache,

@@ -1,5 +1,6 @@
 // A Linear layer through the header of a cutlass2x run in bf16, checked on the host:
 //
+//   tune run --problem gemm --shape MxNxK --family cutlass2x --out DIR
 //   tune export DIR --format header --out tiletune_kernels.cuh
 //   nvcc -std=c++17 --expt-relaxed-constexpr -I. -I$CUTLASS_PATH/include -arch=native header_engine.cu
 //   ./a.out M N K

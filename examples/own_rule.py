@@ -27,6 +27,7 @@ def k_is_whole_steps(config, problem):
 result = tiletune.tune(
     tiletune.Problem.gemm(1024, 4096, 4128),
     arch="sm80",
+    family="mma",  # the one whose configurations the rules read
     rules=[two_blocks_fit, k_is_whole_steps],
     trials=24,
     out=sys.argv[1] if len(sys.argv) > 1 else "tune-out/own-rule",

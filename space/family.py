@@ -95,6 +95,10 @@ class Family(ABC, Generic[C]):
         unknown = [word for word in problem.features if word not in self.features]
         return f"does not serve {unknown[0].replace('_', ' ')}" if unknown else None
 
+    def leads(self, target: Target) -> bool:
+        """Whether it comes first on this target, whatever its place in `FAMILIES`."""
+        return False
+
     def competes(self, problem: Problem) -> bool:
         """Whether it is searched beside an earlier family that is the problem's default."""
         return False

@@ -17,11 +17,12 @@ from tiletune.space.family import Axes, Family
 from tiletune.space.keys import Keys
 from tiletune.space.problem import Problem
 from tiletune.space.target import Target
-from tiletune.space.user.overrides import UserSpace
+from tiletune.space.user.overrides import ForeignRule, UserSpace
 
 PLAIN_WORD = re.compile(r"[A-Za-z0-9_.+-]{0,64}")
 
 # In order of preference: a problem goes to the first family that has a legal kernel for it.
+# One that `leads` on a target moves to the front there.
 FAMILIES: dict[str, Family[Any]] = {
     family.name: family for family in (Wgmma(), Moe(), Cutlass3x(), Cutlass2x(), Mma())
 }
@@ -80,24 +81,35 @@ def legal_spaces(
     families: Sequence[str] = (),
     narrowed: Axes | None = None,
     user: UserSpace | None = None,
+    *,
+    leaders_first: bool = True,
 ) -> list[Space]:
     """Return the spaces to search: those of `families`, or else the first that is not empty.
 
     A later family that `competes` for the problem is searched beside that one, unless the user's
     rules may read axes that it lacks.
 
+    Args:
+        leaders_first: As for `in_preference`.
+
     Raises:
         TiletuneError: No kernel is legal. The message names the rules that removed them.
     """
     _refuse_missing_variant(families, narrowed or {})
     spaces: list[Space] = []
-    fitting = [] if families else families_for(narrowed, user)
+    foreign = []
+    fitting = [] if families else in_preference(target, narrowed, user, leaders_first)
     of_its_kind = [name for name in fitting if problem.kind in FAMILIES[name].kinds]
     for name in families or of_its_kind or fitting:
         family = find_family(name)
         competes = family.competes(problem) and not (user and user.rules)
         if families or competes or not any(space.kernels for space in spaces):
-            spaces.append(enumerate_space(family, problem, target, narrowed, user))
+            try:
+                spaces.append(enumerate_space(family, problem, target, narrowed, user))
+            except ForeignRule as error:  # passed over, as for a space file with another's names
+                if families:
+                    raise
+                foreign.append(f"  {error}")
     if legal := [space for space in spaces if space.kernels]:
         return legal
     lines = [f"no legal kernel for {problem} on {target.arch}. These rules emptied the space:"]
@@ -108,7 +120,7 @@ def legal_spaces(
         for rule, count in sorted(removed, key=lambda each: each[0] not in on_problem):
             example = space.pruning.examples[rule]
             lines.append(f"  {space.family.name} {rule} removed {count:,}: {example}")
-    raise TiletuneError("\n".join(lines))
+    raise TiletuneError("\n".join(lines + foreign))
 
 
 def _refuse_missing_variant(families: Sequence[str], narrowed: Axes) -> None:
@@ -122,6 +134,24 @@ def _refuse_missing_variant(families: Sequence[str], narrowed: Axes) -> None:
 
 def _has_axis(family: str, axis: str) -> bool:
     return axis in find_family(family).config_type.names("axis", "launch")
+
+
+def in_preference(
+    target: Target, narrowed: Axes | None, user: UserSpace | None, leaders_first: bool = True
+) -> list[str]:
+    """Return `families_for` in the order in which a problem is offered to them on a target.
+
+    Args:
+        leaders_first: Whether a family that `leads` there moves to the front. It never does for a
+            user's space that may be meant for the family which it would displace.
+    """
+
+    def leads(name: str) -> bool:
+        family = FAMILIES[name]
+        return family.leads(target) and not (user and user.may_mean_another(family))
+
+    names = families_for(narrowed, user)
+    return sorted(names, key=leads, reverse=True) if leaders_first else names
 
 
 def families_for(narrowed: Axes | None, user: UserSpace | None) -> list[str]:

@@ -14,6 +14,10 @@ PROBLEM_NAMES = ("m", "n", "k", "batch")
 DERIVED_NAMES = ("smem_bytes", "threads", "warps")
 
 
+class ForeignRule(TiletuneError):
+    """A user's rule read something that a family's configurations do not have."""
+
+
 def readable_names(family: Family[Any]) -> dict[str, type]:
     """Return the names that a constraint may read for a family, and the type of each."""
     config = family.config_type
@@ -69,6 +73,14 @@ class UserSpace:
                     return f"{name} has the value {value!r}; write it as {spelling}"
         return None
 
+    def may_mean_another(self, family: Family[Any]) -> bool:
+        """Whether it may be written for another family, even if it fits this one.
+
+        Nothing shows what a function reads. And an axis here may be named as a derived size is.
+        """
+        read = {name for each in self.constraints for name in each.names if name in DERIVED_NAMES}
+        return bool(self.rules) or not read.isdisjoint(family.config_type.names("axis"))
+
     def applied_to(self, axes: Axes) -> Axes:
         """Return a family's axes, with the replaced and the added values."""
         return {
@@ -102,7 +114,14 @@ class _Vetted:
     rule: Rule
 
     def __call__(self, config: Config, subject: object) -> str | None:
-        answer = self.rule.check(config, subject)
+        try:
+            answer = self.rule.check(config, subject)
+        except AttributeError as error:
+            if error.obj is not config or error.name in config.names("axis", "launch"):
+                raise  # the rule's own mistake, or an axis that is not set yet
+            raise ForeignRule(
+                f"the rule {self.rule.name} reads {error.name}, which {config.family} does not have"
+            ) from error
         if not isinstance(answer, str | None):
             raise TiletuneError(
                 f"the rule {self.rule.name} returned {answer!r}; return None to accept a "

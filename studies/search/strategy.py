@@ -55,6 +55,7 @@ class Strategy:
         hardware: Hardware,
         open_study: Callable[[Problem], TrialLog],
         next_spaces: Callable[[Problem, Sequence[Space]], Sequence[Space]] = lambda *failed: (),
+        note: Callable[[str], None] = lambda line: None,
     ) -> list[Search]:
         """Return a search for each problem, in order.
 
@@ -73,7 +74,16 @@ class Strategy:
         studies = {problem: open_study(problem) for problem in spaces}
         for study in studies.values():
             transfer.remember(study.history.earlier)
-        for histories in map(load_histories, self.warm_start):
+        searched = {space.family.name for legal in spaces.values() for space in legal}
+        for path in self.warm_start:
+            histories = load_histories(path)
+            held = {trial.kernel.family for each in histories for trial in each.ranked}
+            if held and held.isdisjoint(searched):
+                note(
+                    f"{path} has times of {' and '.join(sorted(held))} only, which do not steer a "
+                    f"search of {' and '.join(sorted(searched))}. To use them, add --family "
+                    f"{min(held)}."
+                )
             for history in histories:
                 transfer.remember([history, *history.earlier])
                 if history.winner and (config := history.winner.kernel.known_config):

@@ -13,7 +13,9 @@ from tiletune.studies.records import History
 from tiletune.studies.storage.environments import differences, other_software
 from tiletune.studies.storage.store import Store, Study
 
-__all__ = ["describe_spaces", "differences", "open_studies"]
+__all__ = ["describe_spaces", "differences", "open_studies", "searched_families"]
+
+_FAMILIES_KEY = "the family"
 
 
 def open_studies(
@@ -66,7 +68,7 @@ def open_studies(
 
 def describe_spaces(spaces: Sequence[Space]) -> dict[str, str]:
     """The families, their axes and the user's rules, in words and in a fixed order."""
-    described = {"the family": ", ".join(sorted(space.family.name for space in spaces))}
+    described = {_FAMILIES_KEY: ", ".join(sorted(space.family.name for space in spaces))}
     for space in spaces:
         family = space.family.name
         for axis, values in space.axes.items():
@@ -76,6 +78,14 @@ def describe_spaces(spaces: Sequence[Space]) -> dict[str, str]:
             sorted(rule.name for rule in space.user_rules)
         )
     return described
+
+
+def searched_families(study: Study) -> set[str]:
+    """The families that a study's search began with, and not one that it went on to."""
+    if named := (study.header.space or {}).get(_FAMILIES_KEY):
+        return set(named.split(", "))
+    histories = (*study.history.earlier, study.history)  # a replayed study describes no space
+    return {trial.kernel.family for each in histories for trial in each.screened[:1]}
 
 
 def _changed_kernel(

@@ -1,7 +1,7 @@
 """Describes what a run is asked to do, and finds the spaces that it searches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,7 @@ from tiletune import limits
 from tiletune.errors import TiletuneError
 from tiletune.runner.machine import Machine
 from tiletune.space.enumeration import Space
-from tiletune.space.families import families_for, find_family, legal_spaces
+from tiletune.space.families import find_family, in_preference, legal_spaces
 from tiletune.space.family import Axes
 from tiletune.space.problem import Problem
 from tiletune.space.user.overrides import UserSpace
@@ -60,14 +60,19 @@ def find_spaces(
     return spaces, refused
 
 
-def next_spaces(request: Request, problem: Problem, failed: Sequence[Space]) -> list[Space]:
+def next_spaces(
+    request: Request, problem: Problem, failed: Sequence[Space], kept: Collection[Problem] = ()
+) -> list[Space]:
     """Return the space of the next family that can serve a problem, after one has failed.
 
     There is none if the user named the families.
+
+    Args:
+        kept: The problems that stay in their folder's family, though another leads on the target.
     """
     if request.families:
         return []
-    names = families_for(request.narrowed, request.user)
+    names = in_preference(failed[0].target, request.narrowed, request.user, problem not in kept)
     for name in names[names.index(failed[0].family.name) + 1 :]:
         with suppress(TiletuneError):  # it has no legal kernel
             return legal_spaces(problem, failed[0].target, [name], request.narrowed, request.user)

@@ -27,6 +27,7 @@ from tiletune.studies.storage.store import Store
 from tiletune.studies.tuning import messages
 from tiletune.studies.tuning.carry_over import carry_over
 from tiletune.studies.tuning.fill_gaps import fill_gaps
+from tiletune.studies.tuning.kept_families import kept_spaces
 from tiletune.studies.tuning.request import Request, find_spaces, next_spaces
 from tiletune.studies.tuning.target_builds import build_for_target
 from tiletune.studies.tuning.without_gpu import run_without_gpu
@@ -171,14 +172,17 @@ class Run:
         store.require_environment(environment)
         if database is not None:
             store.mirror(database)
+        kept = kept_spaces(request, spaces, store, progress.note)
+        spaces = spaces | kept
         kernel_hash = partial(builder.kernel_hash, capability=machine.device.capability)
         studies = open_studies(store, spaces, environment, hardware, kernel_hash, progress.note)
         workers = backend.workers(machine, cache)
         if not all(study.history.settled for study in studies.values()):
             workers[0].start()  # it compiles the references while the first round is chosen
         evaluators = [LiveEvaluator(builder, worker) for worker in workers]
+        following = partial(next_spaces, request, kept=kept)
         searches = request.strategy.searches(
-            spaces, hardware, studies.__getitem__, partial(next_spaces, request)
+            spaces, hardware, studies.__getitem__, following, progress.note
         )
         others = carry_over(store, spaces, target, evaluators[0], progress)
         run_searches(searches, evaluators, progress)

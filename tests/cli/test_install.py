@@ -52,7 +52,7 @@ def test_without_a_gpu_the_headline_command_predicts_and_says_so(tune, tmp_path)
     out = tmp_path / "tune-out/grouped-sm80"
     assert [path.name for path in out.glob("*.parquet")] == ["best.predicted.parquet"]
     best = pd.read_parquet(out / "best.predicted.parquet")
-    assert len(best) == 4
+    assert list(best["family"]) == ["mma"] * 4
     assert not best["measured"].any()
     assert best[["time_us", "tflops", "speedup", "error", "device"]].isna().all(axis=None)
     assert (best["registers"] > 0).all()
@@ -63,4 +63,4 @@ def test_without_a_gpu_the_headline_command_predicts_and_says_so(tune, tmp_path)
     assert "Built 0 kernels" in tune("run", "--problem", "grouped", "--arch", "sm80").stderr
     assert "tuned without a GPU" in tune("replay", out).stderr
     emitted = tune("emit", best["config"][0])
-    assert f"void {best['kernel'][0]}(" in emitted.stdout
+    assert f"{best['kernel'][0]}(" in emitted.stdout

@@ -56,6 +56,14 @@ def test_sampled_legal_rows_compile(name, cache_folder):
 
 
 @pytest.mark.compiler
+def test_one_launcher_serves_every_architecture(tmp_path):
+    configs = sample_configs(FAMILIES["mma"], Problem.gemm(16, 264, 1096), TARGETS["sm80"], 1)
+    older, newer = (build(configs, tmp_path, capability=each)[0][0] for each in (80, 90))
+    assert older.library == newer.library
+    assert older.image != newer.image
+
+
+@pytest.mark.compiler
 def test_a_kernel_that_does_not_compile_leaves_its_batch_alone(planted, tmp_path):
     configs = planted_configs("none", "does_not_compile", "faults")
     (first, broken, last), counts = build(configs, tmp_path, jobs=1)

@@ -42,8 +42,21 @@ def test_the_header_compiles_in_two_files_of_one_program(tune, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_default_winners_for_sm80_are_refused_or_listed_with_the_remedy(tune, tmp_path):
+    remedy = "tune with --family cutlass2x and another --out"
+    problems = [Problem.gemm(16, 256, 256), Problem.gemm(16, 256, 256, layout="rr")]
+    for count, status in ((1, 2), (2, 0)):
+        made_up_run(tmp_path, problems[:count], "sm80", {"tile_m": (64,)}, trials=1)
+        done = tune("export", ".", "--format", "header", "--out", ".")
+        assert done.returncode == status
+        assert "mma kernels are no CUTLASS types" in done.stderr
+        assert remedy in done.stderr
+        assert (tmp_path / "tiletune_kernels.cuh").exists() == (status == 0)
+
+
+@pytest.mark.slow
 def test_no_cutlass_family_is_suggested_for_block_scales(tmp_path):
     problem = Problem.gemm(16, 256, 256, dtype="e4m3", scales="block")
     made_up_run(tmp_path, [problem], "sm90", {"tile_m": (64,), "tile_n": (32,)}, trials=1)
-    with pytest.raises(TiletuneError, match=r"no CUTLASS type\); export a bundle$"):
+    with pytest.raises(TiletuneError, match=r"no CUTLASS types\); export a bundle$"):
         cutlass_header(read_tuned(tmp_path / "best.parquet"))

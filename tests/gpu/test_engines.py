@@ -36,9 +36,11 @@ FURTHER = [
 ]
 
 
-def tuned_bundle(folder, problems, arch):
+def tuned_bundle(folder, problems, arch, family=None):
     """A bundle that has been moved, and whose run is gone."""
-    tiletune.tune(problems, arch=arch, out=folder / "run", trials=4, require_gpu=True)
+    tiletune.tune(
+        problems, arch=arch, family=family, out=folder / "run", trials=4, require_gpu=True
+    )
     shutil.move(export_bundle(folder / "run"), folder / "moved")
     shutil.rmtree(folder / "run")
     return folder / "moved"
@@ -56,7 +58,12 @@ def sm80_bundle(tmp_path_factory):
     return tuned_bundle(tmp_path_factory.mktemp("sm80"), COMMON, "sm80")
 
 
-@pytest.fixture(params=["native", "sm80"])
+@pytest.fixture(scope="module")
+def cutlass_bundle(tmp_path_factory):
+    return tuned_bundle(tmp_path_factory.mktemp("cutlass"), COMMON, "sm80", "cutlass2x")
+
+
+@pytest.fixture(params=["native", "sm80", "cutlass"])
 def bundle(request):
     return request.getfixturevalue(f"{request.param}_bundle")
 
@@ -314,8 +321,8 @@ def test_the_library_refuses_a_call_that_is_not_its_plans(native_bundle):
             library.check(library.launch(plan.address, Arguments(Product(**product), **more), 0))
 
 
-def test_the_header_of_sm80_winners_computes(sm80_bundle, tmp_path):
-    header, _ = cutlass_header(read_tuned(sm80_bundle / "best.parquet"))
+def test_the_header_of_sm80_winners_computes(cutlass_bundle, tmp_path):
+    header, _ = cutlass_header(read_tuned(cutlass_bundle / "best.parquet"))
     (tmp_path / "tiletune_kernels.cuh").write_bytes(header)
     engine = compile_engine(tmp_path, find_device().capability)
     assert [output_of(engine, m, N, K) for m in (9, 16, 100, 256)] == ["right\n"] * 4

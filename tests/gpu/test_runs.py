@@ -19,7 +19,7 @@ def test_a_run_measures_resumes_and_agrees_with_pytorch(tune, tmp_path):
     assert first.returncode == 0, first.stderr
     row = json.loads(first.stdout)
     assert row["measured"]
-    assert row["arch"] == "sm80"
+    assert (row["arch"], row["family"]) == ("sm80", "mma")
     assert row["device"] == find_device().name
     assert row["baseline"].startswith("cublas")
     assert row["target_hash"]

@@ -68,7 +68,7 @@ def test_a_layer_that_won_unsorted_is_sorted_for_more_tokens(tmp_path, tokens):
 def test_exports_for_cutlass_refuse_a_layer_by_name(tmp_path):
     tuned = read_tuned(run_of(tmp_path, [LAYER], trials=1) / "best.parquet")
     for export in (cutlass_header, nanoflow_tags):
-        with pytest.raises(TiletuneError, match=r"moe 1x128x256 .* a moe kernel is no CUTLASS"):
+        with pytest.raises(TiletuneError, match=r"moe 1x128x256 .* moe kernel.* no CUTLASS"):
             export(tuned)
 
 

@@ -63,11 +63,11 @@ def test_pruning_finds_what_trying_every_row_finds(family):
 
 
 @pytest.mark.slow
-def test_bf16_on_sm80_has_thousands_of_kernels():
+@pytest.mark.parametrize("family", ["mma", "cutlass2x"])
+def test_bf16_on_sm80_has_thousands_of_kernels(family):
     for problem in (Problem.gemm(16, 4096, 4096), Problem.experts(128, 1536, 2048, 128)):
-        (space,) = legal_spaces(problem, SM80)
-        assert space.family.name == "cutlass2x"
-        assert len(space.kernels) > 2000
+        (space,) = legal_spaces(problem, SM80, [family])
+        assert len(space.kernels) > (1000 if family == "mma" else 2000)
         assert {config.exchange for config in space.kernels} == {False, True}
 
 

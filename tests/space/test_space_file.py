@@ -21,8 +21,8 @@ SMALL = "[axes]\ntile_m = [64]\ntile_k = 64\nstages = [3, 4]\n"
 KINDS = {"a": int, "b": int, "on": bool, "word": str}
 
 
-def space_of(text, problem=PROBLEM, arch="sm80"):
-    (space,) = legal_spaces(problem, TARGETS[arch], user=parse_space(text))
+def space_of(text, problem=PROBLEM, arch="sm80", families=("cutlass2x",)):
+    (space,) = legal_spaces(problem, TARGETS[arch], families, user=parse_space(text))
     return space
 
 
@@ -54,8 +54,16 @@ def test_an_alignment_beyond_the_problems_is_removed():
 
 
 def test_the_names_in_a_space_choose_its_family():
-    assert space_of(SMALL, arch="sm90").family.name == "wgmma"
-    assert space_of(f'constraints = ["warp_m < 64"]\n{SMALL}', arch="sm90").family.name != "wgmma"
+    def family(line, arch):
+        return space_of(f"{line}\n{SMALL}", arch=arch, families=()).family.name
+
+    assert family("", "sm90") == "wgmma"
+    assert family('constraints = ["warp_m < 64"]', "sm90") != "wgmma"
+    for line in ("", "extend.warps_k = [8]", 'constraints = ["smem_bytes < 65536"]'):
+        assert family(line, "sm80") == "mma"
+    for constraint in ("warp_n < 64", "warps == 4", "not stream_k"):
+        assert family(f'constraints = ["{constraint}"]', "sm80") == "cutlass2x"
+    assert family("extend.swizzle = [16]", "sm80") == "cutlass2x"
     with pytest.raises(TiletuneError, match="cutlass2x has no pingpong"):
         legal_spaces(
             PROBLEM, TARGETS["sm90"], ["cutlass2x"], user=parse_space("axes.pingpong=true")

@@ -17,7 +17,7 @@ from tiletune.studies.storage.store import Store
 TARGET = TARGETS["sm80"]
 ENVIRONMENT = {"arch": "sm80", "device": "a made-up GPU", "nvcc": "0"}
 ENVIRONMENT["hardware"] = json.dumps(asdict(TARGET.typical))
-NARROWED = {"tile_k": (32,), "tile_m": (32, 64), "stages": (3, 4)}
+NARROWED = {"op_class": ("tensorop",), "tile_k": (32,), "tile_m": (32, 64), "stages": (3, 4)}
 
 
 class SyntheticEvaluator:

@@ -10,7 +10,7 @@ import typer
 from tiletune.cli import options as o
 from tiletune.errors import TiletuneError
 from tiletune.space.enumeration import Space, enumerate_space
-from tiletune.space.families import families_for, find_family, legal_spaces, parse_config
+from tiletune.space.families import find_family, in_preference, legal_spaces, parse_config
 from tiletune.space.keys import spell_extents
 from tiletune.space.target import find_target
 
@@ -77,7 +77,7 @@ def space(
     user = read_space(space_file) if space_file else None
     for each in problems if shape else problems[:1]:
         legal_spaces(each, target, family or (), narrowed, user)  # refuses if all are empty
-        for name in family or _families_to_show(each.kind, families_for(narrowed, user)):
+        for name in family or _families_to_show(each.kind, in_preference(target, narrowed, user)):
             found = enumerate_space(find_family(name), each, target, narrowed, user)
             if json:
                 print_json([each.to_row() | _summary(found)])

@@ -1,7 +1,8 @@
 """Writes the CUTLASS winners as a C++ header, for engines that build their own CUTLASS."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tiletune.codegen.render import TEMPLATES, render_text
@@ -9,8 +10,9 @@ from tiletune.errors import TiletuneError
 from tiletune.export.routes import Route, RoutedProblem, plan_products
 from tiletune.export.winners import Tuned
 from tiletune.space.config import Config
-from tiletune.space.families import FAMILIES, find_family
-from tiletune.space.problem import MAX_EXTENT
+from tiletune.space.families import FAMILIES, find_family, legal_spaces
+from tiletune.space.problem import MAX_EXTENT, Problem
+from tiletune.space.target import Target
 
 FAMILY_TEMPLATE = "header.j2"  # beside the template of a family whose kernels are C++ types
 
@@ -18,22 +20,16 @@ FAMILY_TEMPLATE = "header.j2"  # beside the template of a family whose kernels a
 def cutlass_header(tuned: Tuned) -> tuple[bytes, list[str]]:
     """Return the header, and a reason for each winner that is not in it."""
     templates = {w.config.family: _template(w.config.family) for w in tuned.winners}
-    left_out = [
-        f"{winner.problem}: a {winner.config.family} kernel is no CUTLASS type"
-        for winner in tuned.winners
-        if not templates[winner.config.family]
-    ]
+    others = [winner for winner in tuned.winners if not templates[winner.config.family]]
+    left_out = [f"{w.problem}: {w.config.family} kernels are no CUTLASS types" for w in others]
+    remedy = _remedy([winner.problem for winner in others], tuned.target)
     if len(left_out) == len(tuned.winners):
-        able = [
-            name
-            for name, family in FAMILIES.items()
-            if _template(name)
-            and not all(family.unserved(w.problem.row_major) for w in tuned.winners)
-        ]
-        retune = f"tune with --family {' or '.join(sorted(able))}, or " if able else ""
+        retune = f"{remedy}, or " if remedy else ""
         raise TiletuneError(
             f"no winner can go in a header ({left_out[0]}); {retune}export a bundle"
         )
+    if remedy:
+        left_out[-1] += f"; {remedy}"
     functions: dict[str, list[tuple[str, list[tuple[str, Config]]]]] = defaultdict(list)
     used: dict[Config, None] = {}
     kept = tuned.keeping(winner for winner in tuned.winners if templates[winner.config.family])
@@ -57,6 +53,17 @@ def cutlass_header(tuned: Tuned) -> tuple[bytes, list[str]]:
         functions=functions,
     )
     return text.encode(), left_out
+
+
+def _remedy(problems: Sequence[Problem], target: Target) -> str:
+    """Say how to tune these problems for a header, if a family of CUTLASS types serves any."""
+    able = []
+    for name in sorted(filter(_template, FAMILIES)):
+        for problem in {each.series: each for each in problems}.values():
+            with suppress(TiletuneError):  # it has no legal kernel
+                able += [space.family.name for space in legal_spaces(problem, target, [name])]
+                break
+    return f"tune with --family {' or '.join(able)} and another --out" if able else ""
 
 
 def _template(family: str) -> str | None:

@@ -195,12 +195,20 @@ def _staleness(winner: Timing, target: Target) -> str | None:
 def _remedy(file: Path, target: Target, families: Mapping[Problem, str]) -> str:
     words = ["tune", "run", "--shapes", str(file), "--arch", target.arch]
     with suppress(TiletuneError):
-        if any(legal_spaces(p, target)[0].family.name != won for p, won in families.items()):
+        if not all(_resumes_unnamed(p, target, won) for p, won in families.items()):
             words += [word for won in sorted({*families.values()}) for word in ("--family", won)]
     return (
         f"To verify and time the winners again in the same folder, repeat the command that tuned "
         f"them, or, if that had no --space or --op-class, run "
         f"`{shlex.join([*words, '--out', str(file.parent)])}`"
+    )
+
+
+def _resumes_unnamed(problem: Problem, target: Target, family: str) -> bool:
+    """Return whether a study in this family goes on in it without `--family`."""
+    return any(
+        legal_spaces(problem, target, leaders_first=first)[0].family.name == family
+        for first in (True, False)
     )
 
 

@@ -29,6 +29,10 @@ class Mma(Family[MmaConfig]):
     build_s = 0.6
     model_error = 0.15
 
+    def leads(self, target: Target) -> bool:
+        """Later targets have faster instructions than these."""
+        return 80 <= target.capability < 90
+
     def competes(self, problem: Problem) -> bool:
         """With 4-bit weights and few rows, its small tiles fill the GPU more evenly."""
         few = problem.kind != "moe" and row_range(problem)[1] <= FEW_ROWS

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tiletune import Problem, TiletuneError
+from tiletune import Problem, TiletuneError, rule
 from tiletune.codegen import nvcc, nvrtc
 from tiletune.codegen.render import render
 from tiletune.space.families import FAMILIES, legal_spaces
@@ -14,6 +14,7 @@ from tiletune.space.target import TARGETS
 from tiletune.space.user.overrides import UserSpace
 from tiletune.space.workload import traffic_bytes
 
+PLAIN = Problem.gemm(16, 256, 256, dtype="f16")
 DECODE = Problem.gemm(1, 6144, 4096, weight_format="int4g128")
 GPT_OSS = Problem.moe(16, 2880, 2880, 32, 4, activation="swiglu_oai", weight_format="mxfp4")
 
@@ -26,7 +27,47 @@ def test_it_takes_what_no_other_family_serves(arch):
         (space,) = legal_spaces(problem, target)
         assert space.family.name == "mma"
         assert max(kernel.smem_bytes for kernel in space.kernels) <= target.smem_bytes
-    assert legal_spaces(Problem.gemm(16, 256, 256), target)[0].family.name != "mma"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "family"),
+    [
+        *[(arch, "mma") for arch in ("sm80", "sm86", "sm89")],
+        *[("sm75", "cutlass2x"), ("sm90", "wgmma"), ("sm100", "cutlass3x"), ("sm120", "cutlass2x")],
+    ],
+)
+def test_it_is_the_default_for_16_bit_products_below_hopper(arch, family):
+    for problem in (PLAIN, Problem.experts(64, 256, 256, 8, dtype="f16")):
+        assert [space.family.name for space in legal_spaces(problem, TARGETS[arch])] == [family]
+
+
+@pytest.mark.slow
+def test_cutlass_keeps_what_it_alone_serves_or_is_asked_for():
+    def family(problem=PLAIN, **options):
+        (space,) = legal_spaces(problem, TARGETS["sm80"], **options)
+        return space.family.name
+
+    for changes in ({"layout": "rr"}, {"k": 260}, {"dtype": "f64"}):
+        assert family(replace(PLAIN, **changes)) == "cutlass2x"
+    assert family(narrowed={"op_class": ("tensorop",)}) == "cutlass2x"
+    wide_warps = rule(lambda config, target: "too narrow" if config.warp_n < 32 else None)
+    assert family(user=UserSpace.of_rules([wide_warps])) == "cutlass2x"
+    assert family(DECODE, user=UserSpace.of_rules([wide_warps])) == "mma"
+
+
+@pytest.mark.slow
+def test_a_rule_for_cutlass_is_not_held_against_it():
+    @rule
+    def nothing_pleases(config, target):
+        return f"stream_k is {config.stream_k}"
+
+    user = UserSpace.of_rules([nothing_pleases])
+    with pytest.raises(TiletuneError, match="cutlass2x nothing_pleases removed"):
+        legal_spaces(PLAIN, TARGETS["sm80"], user=user)
+    for problem, named in ((PLAIN, ["mma"]), (DECODE, [])):
+        with pytest.raises(TiletuneError, match="reads stream_k, which mma does not have"):
+            legal_spaces(problem, TARGETS["sm80"], named, user=user)
 
 
 @pytest.mark.slow
