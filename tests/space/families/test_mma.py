@@ -9,7 +9,7 @@ from tiletune.codegen import nvcc, nvrtc
 from tiletune.codegen.render import render
 from tiletune.space.families import FAMILIES, legal_spaces
 from tiletune.space.ranking import rank
-from tiletune.space.rules import broken_rules, rule
+from tiletune.space.rules import broken_rules
 from tiletune.space.target import TARGETS
 from tiletune.space.user.overrides import UserSpace
 from tiletune.space.workload import traffic_bytes
