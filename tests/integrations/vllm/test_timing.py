@@ -44,6 +44,7 @@ class Gpu:
         return SimpleNamespace(L2_cache_size=8)
 
     Stream = stream = nullcontext
+    current_stream = default_stream = str
     synchronize = graph_pool_handle = bool
 
 

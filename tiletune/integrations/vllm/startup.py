@@ -131,6 +131,7 @@ def _examine(
             findings.timings[router.key] = comparison.timings(router, cache)
         except Unsupported as reason:
             findings.left |= {site.name: str(reason) for site in router.sites}
+        engine.release_memory()  # or a library's lasting workspace may pin a large, cached block
     if bundle:
         findings.declined = _decline(engine, routers, findings)
     return recorder, routers

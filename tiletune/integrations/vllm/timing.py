@@ -40,7 +40,10 @@ class Timer:
     def __init__(self, device: torch.device) -> None:
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         self._flush = torch.zeros(l2_bytes, dtype=torch.int32, device=device)  # four times the L2
-        self._stream = torch.cuda.Stream(device)
+        # cuBLAS keeps a workspace for each stream, but the default one cannot be captured.
+        self._stream = torch.cuda.current_stream(device)
+        if self._stream == torch.cuda.default_stream(device):
+            self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool lives only as long as its graphs
 
