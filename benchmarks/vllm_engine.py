@@ -59,10 +59,22 @@ def is_needed(problem) -> bool:
 
 def measure(checkpoint: Path, mode: str, **variables: object) -> dict:
     """Returns what `_measure_here` does, and the `log`. `variables` go into the environment."""
+    return _in_child("measure", checkpoint, mode, variables)
+
+
+def choose(checkpoint: Path, mode: str, **variables: object) -> float:
+    """Starts an engine only until the plug-in has chosen, and returns the seconds that this took.
+
+    It fills the plug-in's cache of timings, which engines that start side by side would disturb.
+    """
+    return _in_child("choose", checkpoint, mode, variables)["choice_s"]
+
+
+def _in_child(job: str, checkpoint: Path, mode: str, variables: dict) -> dict:
     environment = os.environ | _VARIABLES | {name: str(value) for name, value in variables.items()}
     with tempfile.NamedTemporaryFile("r") as result:
         done = subprocess.run(
-            [sys.executable, __file__, checkpoint, mode, result.name],
+            [sys.executable, __file__, job, checkpoint, mode, result.name],
             env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -73,12 +85,10 @@ def measure(checkpoint: Path, mode: str, **variables: object) -> dict:
     return json.loads(found) | {"log": done.stdout}
 
 
-def _measure_here(checkpoint: Path, mode: str, lock: TextIO) -> dict:
+def _start(checkpoint: Path, mode: str):
     from vllm import LLM
 
-    fcntl.flock(lock, fcntl.LOCK_SH)
-    started = time.monotonic()
-    llm = LLM(
+    return LLM(
         str(checkpoint),
         skip_tokenizer_init=True,
         max_model_len=PREFILL_TOKENS + 64,
@@ -90,6 +100,26 @@ def _measure_here(checkpoint: Path, mode: str, lock: TextIO) -> dict:
         async_scheduling=False,
         **MODES[mode],
     )
+
+
+def _choose_here(checkpoint: Path, mode: str, result: Path) -> None:
+    from tiletune.integrations.vllm import startup
+
+    def start_and_exit(*arguments) -> None:
+        with gpu_lock(find_device()):
+            started = time.monotonic()
+            start(*arguments)
+            result.write_text(json.dumps({"choice_s": time.monotonic() - started}))
+        os._exit(0)
+
+    start, startup.start = startup.start, start_and_exit
+    _start(checkpoint, mode)
+
+
+def _measure_here(checkpoint: Path, mode: str, lock: TextIO) -> dict:
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    started = time.monotonic()
+    llm = _start(checkpoint, mode)
     found = {"start_s": time.monotonic() - started, "logit_error": _logit_error(llm, checkpoint)}
     (routers,) = llm.collective_rpc(lambda worker: getattr(worker, "tiletune_routers", []))
     _profile(lambda: None)  # the first profile is slow to start
@@ -208,6 +238,9 @@ def _matrix_time(kernels: Counter, bundle: Path, routers: list, tokens: int, row
 
 
 if __name__ == "__main__":
-    checkpoint, mode, result = sys.argv[1:]
-    with _LOCK.open("w") as lock:
-        Path(result).write_text(json.dumps(_measure_here(Path(checkpoint), mode, lock)))
+    job, checkpoint, mode, result = sys.argv[1:]
+    if job == "choose":
+        _choose_here(Path(checkpoint), mode, Path(result))
+    else:
+        with _LOCK.open("w") as lock:
+            Path(result).write_text(json.dumps(_measure_here(Path(checkpoint), mode, lock)))

@@ -17,7 +17,7 @@ from statistics import median
 
 import torch
 from engine_models import MODELS
-from vllm_engine import MODES, STEPS, EngineFailed, is_needed, measure
+from vllm_engine import MODES, STEPS, EngineFailed, choose, is_needed, measure
 from vllm_models import write_checkpoint
 
 import tiletune
@@ -62,6 +62,10 @@ class Case:
     def stock(self) -> list[str]:
         return [name for name in self.settings if name not in ("recording", "tiletune")]
 
+    def choose(self) -> None:
+        seconds = choose(self.folder / "model", self.mode, **self.settings["tiletune"])
+        print(f"{self.name}, {self.mode}: the first start took the plug-in {seconds:.1f} s")
+
     def start(self, setting: str) -> None:
         try:
             found = measure(self.folder / "model", self.mode, **self.settings[setting])
@@ -102,6 +106,9 @@ def main(names: list[str], modes: list[str], rounds: int, every_size: bool) -> N
     for case in new:
         if case.runs["recording"]:
             tune_recording(case.folder, every_size)
+    for case in cases:
+        if any(case.name == each.name and each.runs["recording"] for each in new):
+            case.choose()
     for _ in range(rounds):
         start_all((case, setting) for case in cases for setting in (*case.stock, "tiletune"))
 
@@ -142,7 +149,7 @@ def report(ours: list[dict], stock: dict[str, list[dict]], decode: float, prefil
         theirs, mine = (median(run[key] for run in runs) for runs in (base, ours))
         print(f"- {words}: {shown(theirs)} stock, and {shown(mine)} with the plug-in.")
     seconds = (re.search(r"chosen in (\S+ s)", run["log"])[1] for run in ours)
-    print(f"- The plug-in's time in each start: {', '.join(seconds)}.")
+    print(f"- The plug-in's time in a later start: {', '.join(seconds)}.")
 
 
 if __name__ == "__main__":
