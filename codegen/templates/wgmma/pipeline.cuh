@@ -45,8 +45,10 @@ struct PipelineState {
   DEVICE u32 group_scales() const { return kScalesAt + stage * kStageScaleBytes; }
 {% endif %}
 
-  DEVICE void wait_full() const {
-    barrier_wait(full(), parity);
+  DEVICE bool is_full() const { return barrier_test(full(), parity); }
+
+  DEVICE void wait_full(bool needless = false) const {
+    if (!needless) barrier_wait(full(), parity);
     if (kGathers) fence_async_proxy();  // cp.async wrote the tokens, and wgmma will read them
   }
 

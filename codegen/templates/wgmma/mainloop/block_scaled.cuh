@@ -80,26 +80,34 @@ DEVICE void multiply_width(Accumulators &sums, const WarpPosition &position, con
   clear(sums);
   BlockSums partial = {};  // undefined, it would make ptxas serialise the products of some widths
   fence_registers<Width>(partial);
+  // A consumer has no product in flight between two stages. So it works out the next one's
+  // descriptors during its last products, and tests that one's barrier while it scales them.
+  Descriptors descriptors(position, pipeline);
+  if (tile.steps > 0) pipeline.wait_full();
 #pragma unroll 1
-  for (int step = 0; step < tile.steps; ++step, pipeline.advance()) {
-    pipeline.wait_full();
+  for (int left = tile.steps; left > 0; --left) {
+    bool is_full;
+    const PipelineState current = pipeline;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       int k_block = part / Blocks, block = part % Blocks;
       mma_fence();
 #pragma unroll
       for (int k = 0; k < 128; k += kMmaK) {
-        multiply_slice<Width>(partial, position, pipeline, block, 128 * k_block + k, k);
+        multiply_slice<Width>(partial, descriptors, block, 128 * k_block + k, k);
       }
       mma_commit();
-      BlockFactors<Width> factors(position, pipeline.stage, k_block, block);
+      BlockFactors<Width> factors(position, current.stage, k_block, block);
+      bool last = part + 1 == kParts, all_read = factors.kEarlyRuns == factors.kRuns;
+      if (last) pipeline.advance(), descriptors.follow(pipeline);
       mma_wait<0>();
       fence_registers<Width>(partial);
-      bool last = part + 1 == kParts, all_read = factors.kEarlyRuns == factors.kRuns;
-      if (last && all_read) __syncwarp(), pipeline.release();
+      if (last && all_read) __syncwarp(), current.release();
+      if (last) is_full = pipeline.is_full();
       factors.accumulate(sums[block], partial);
-      if (last && !all_read) __syncwarp(), pipeline.release();
+      if (last && !all_read) __syncwarp(), current.release();
     }
+    pipeline.wait_full(is_full || left == 1);
   }
   position.hand_over_mainloop();
 }

@@ -46,7 +46,7 @@ DEVICE void multiply_overlapped(Accumulators &sums, const WarpPosition &position
 #pragma unroll
     for (int i = 0; i < kBlocks * kTileK / kMmaK; ++i) {  // neighbours go to different sums
       int block = i % kBlocks, k = i / kBlocks * kMmaK;
-      multiply_slice<Width>(sums[block], position, pipeline, block, k, step || k);
+      multiply_slice<Width>(sums[block], {position, pipeline}, block, k, step || k);
     }
     mma_commit();
     mma_wait<1>();
@@ -76,7 +76,7 @@ DEVICE void multiply_promoted(Accumulators &sums, const WarpPosition &position, 
       mma_fence();
 #pragma unroll
       for (int k = 0; k < kTileK; k += kMmaK) {
-        multiply_slice<Width>(partial, position, pipeline, block, k, k);
+        multiply_slice<Width>(partial, {position, pipeline}, block, k, k);
       }
       promote<Width>(sums, block, partial, pipeline);
     }
