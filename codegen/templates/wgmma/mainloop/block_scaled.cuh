@@ -82,10 +82,13 @@ DEVICE void multiply_width(Accumulators &sums, const WarpPosition &position, con
   fence_registers<Width>(partial);
   // A consumer has no product in flight between two stages. So it works out the next one's
   // descriptors during its last products, and tests that one's barrier while it scales them.
+  // That gains 3% on the largest tiles, nothing on exchanged ones, and loses 11% with three consumers.
+  constexpr bool kLooksAhead = !kExchange && kConsumers == 2 && kBlocks == 2 && !kPingPong;
   Descriptors descriptors(position, pipeline);
-  if (tile.steps > 0) pipeline.wait_full();
+  if (kLooksAhead && tile.steps > 0) pipeline.wait_full();
 #pragma unroll 1
-  for (int left = tile.steps; left > 0; --left) {
+  for (int step = 0; step < tile.steps; ++step) {
+    if (!kLooksAhead) pipeline.wait_full(), descriptors = {position, pipeline};
     bool is_full;
     const PipelineState current = pipeline;
 #pragma unroll
@@ -99,15 +102,19 @@ DEVICE void multiply_width(Accumulators &sums, const WarpPosition &position, con
       mma_commit();
       BlockFactors<Width> factors(position, current.stage, k_block, block);
       bool last = part + 1 == kParts, all_read = factors.kEarlyRuns == factors.kRuns;
-      if (last) pipeline.advance(), descriptors.follow(pipeline);
+      if (last && kLooksAhead) pipeline.advance(), descriptors.follow(pipeline);
       mma_wait<0>();
       fence_registers<Width>(partial);
       if (last && all_read) __syncwarp(), current.release();
-      if (last) is_full = pipeline.is_full();
+      if (last && kLooksAhead) is_full = pipeline.is_full();
       factors.accumulate(sums[block], partial);
       if (last && !all_read) __syncwarp(), current.release();
     }
-    pipeline.wait_full(is_full || left == 1);
+    if (kLooksAhead) {
+      pipeline.wait_full(is_full || step + 1 == tile.steps);
+    } else {
+      pipeline.advance();
+    }
   }
   position.hand_over_mainloop();
 }
