@@ -11,7 +11,7 @@ from tiletune.space.weight_formats import WEIGHT_FORMATS, WeightFormat
 
 CHUNK_BYTES = 16  # of one copy, and of a row for ldmatrix
 STAGE_ALIGNMENT = 128  # bytes: once round the banks
-MANY_PRODUCTS = 16  # of a warp in one step
+MANY_PRODUCTS = 32  # of a warp in one step
 OTHER_REGISTERS = 44  # for addresses, counters and the scheduler
 SCALE_REGISTERS, SPLIT_REGISTERS, SPREAD_REGISTERS = 24, 14, 3  # more, so that nothing is spilled
 
@@ -132,12 +132,12 @@ class MmaConfig(Config):
     def load_parts(self) -> int:
         """The steps over which a stage's copies are spread.
 
-        The tensor cores would idle while all warps start their copies. Where a step has few
-        products, memory is the limit, and copies should start as soon as they can. With
-        `scale_sums`, or with no registers to spare, ptxas would spill.
+        The tensor cores would idle while all warps start their copies. That gains up to 3% where a
+        warp has 64x64 outputs and all of k, and lost as much on the other tiles that were timed.
+        With `scale_sums`, or with no registers to spare, ptxas would spill.
         """
         has_room = not self.scale_sums and self.registers + SPREAD_REGISTERS <= self.register_limit
-        is_busy = self.blocks * self.warp_n // 8 >= MANY_PRODUCTS
+        is_busy = self.blocks * self.warp_n // 8 >= MANY_PRODUCTS and self.warps_k == 1
         return self.warp_k // 16 if is_busy and has_room else 1
 
     @cached_property
