@@ -14,7 +14,7 @@ from tiletune.space.keys import Keys
 from tiletune.space.problem import Problem
 from tiletune.space.target import Hardware, Target, find_target
 from tiletune.space.tensors import ACTIVATIONS
-from tiletune.space.workload import row_range
+from tiletune.space.workload import reaches_power_cap, row_range
 
 FEW_ROWS = 16
 
@@ -68,6 +68,9 @@ class Mma(Family[MmaConfig]):
 
     def predict_us(self, config: MmaConfig, problem: Problem, hardware: Hardware) -> float:
         return cost.predict_us(config, problem, hardware)
+
+    def ranks_well(self, problem: Problem) -> bool:
+        return problem.kind != "moe" and not (problem.weight_format or reaches_power_cap(problem))
 
     def guess_launch(
         self, config: MmaConfig, problem: Problem, hardware: Hardware
