@@ -56,6 +56,18 @@ def test_sampled_hopper_configurations_are_right(emulator, problem):
     assert_right(emulator, problem, configs)
 
 
+def test_copies_that_are_spread_over_a_stage_all_arrive(emulator):
+    config, _ = parse_config({"family": "mma", "tile": "128x128x64", "warps_n": 2, "stages": 3})
+    assert config.load_parts == 4
+    assert_right(emulator, Problem.gemm(75, 136, 264), [config])
+
+
+def test_the_block_scaled_loop_that_looks_ahead_is_right(emulator):
+    keys = {"dtype": "e4m3", "block_scales": True, "tile": "256x32x128", "stages": 2}
+    config, _ = parse_config({"family": "wgmma", "consumers": 2, **keys})
+    assert_right(emulator, Problem.gemm(150, 72, 640, dtype="e4m3", scales="block"), [config])
+
+
 @pytest.mark.parametrize(("problem", "config"), FUSED, ids=lambda each: getattr(each, "label", ""))
 def test_a_fused_layer_gives_the_bits_of_the_separate_kernels(emulator, problem, config):
     assert_right(emulator, problem, [config])
@@ -89,7 +101,7 @@ def assert_right(emulator, problem, configs):
 
 DEFECTS = {
     "wait": ("mma", "await_copies<kStages - 2>();", "await_copies<kStages - 1>();"),
-    "stage barrier": ("mma", "__syncthreads();\n        loader.load_next", "loader.load_next"),
+    "stage barrier": ("mma", "__syncthreads();\n        freed = stage", "freed = stage"),
     "sums' barrier": ("mma", "__syncthreads();\n  if (!position.k_part)", "if (!position.k_part)"),
     "bank conflict": ("mma", "chunk ^ swizzle ^", "chunk ^"),
     "read beyond the scales": ("mma", "left = groups_ - int(k / kGroup);", "left = 99;"),

@@ -93,6 +93,12 @@ def test_a_default_search_stops_early_near_the_best_and_stays_stopped(tmp_path):
     assert early_us <= 1.01 * best(tmp_path)["time_us"]
 
 
+@pytest.mark.slow
+def test_an_mma_search_that_streams_its_weights_ends_after_a_few_rounds(tmp_path):
+    problem, noisy = Problem.experts(128, 1536, 2048, 128), ModelEvaluator(error=0.005)
+    assert 8 <= len(tuned(tmp_path, [problem], noisy, families=("mma",))) <= 36
+
+
 def test_a_search_that_was_cut_short_goes_on(tmp_path):
     tuned(tmp_path, [GEMM], ModelEvaluator(), progress=Progress(deadline=time.monotonic()))
     assert tuned(tmp_path, [GEMM], ModelEvaluator())
