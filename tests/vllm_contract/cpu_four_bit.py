@@ -35,6 +35,8 @@ class _Hopper:
     def is_cuda(self):
         return True
 
+    is_cuda_alike = is_cuda
+
     def __getattr__(self, name):
         return getattr(current_platform, name)
 
@@ -50,7 +52,7 @@ def install(patch, possible=(kernels.MacheteLinearKernel, kernels.MarlinLinearKe
     for name, function in _OPERATORS.items():
         patch.setattr(torch.ops._C, name, function, raising=False)
     patch.setattr(ops, "machete_mm", _machete_mm)
-    patch.setattr(ops, "permute_cols", lambda x, perm: x[:, perm])
+    patch.setattr(ops, "permute_cols", lambda x, perm: x[:, perm], raising=False)  # not in 0.36
     patch.setattr(MarlinExperts, "_supports_current_device", staticmethod(lambda: True))
     patch.setattr(MarlinExperts, "apply", _marlin_experts)
 
