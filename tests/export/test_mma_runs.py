@@ -41,7 +41,7 @@ def test_a_search_is_stored_and_reported(tmp_path, tune):
 @pytest.mark.slow
 def test_a_header_refuses_them_by_name(tmp_path):
     tuned = read_tuned(made_up_run(tmp_path, [LINEAR], "sm80", FEW, trials=1) / "best.parquet")
-    with pytest.raises(TiletuneError, match="mma kernel is no CUTLASS"):
+    with pytest.raises(TiletuneError, match="mma kernels are no CUTLASS"):
         cutlass_header(tuned)
 
 
