@@ -103,11 +103,11 @@ def main(names: list[str], modes: list[str], rounds: int, every_size: bool) -> N
     cases = [Case(name, mode) for name in names for mode in modes]
     new = [c for c in cases if c.mode == modes[0] and not (c.folder / "tuned/bundle").exists()]
     start_all((case, "recording") for case in new)
-    for case in new:
-        if case.runs["recording"]:
-            tune_recording(case.folder, every_size)
+    recorded = [case.name for case in new if case.runs["recording"]]
+    for name in recorded:
+        tune_recording(OUT / name, every_size)
     for case in cases:
-        if any(case.name == each.name and each.runs["recording"] for each in new):
+        if case.name in recorded:
             case.choose()
     for _ in range(rounds):
         start_all((case, setting) for case in cases for setting in (*case.stock, "tiletune"))
