@@ -132,8 +132,8 @@ class MmaConfig(Config):
     def load_parts(self) -> int:
         """The steps over which a stage's copies are spread.
 
-        The tensor cores would idle while all warps start their copies. That gains up to 3% where a
-        warp has 64x64 outputs and all of k, and lost as much on the other tiles that were timed.
+        The tensor cores idle while all warps start their copies at once. Spreading them gains up to
+        3% where a warp has 64x64 outputs and all of k, and loses up to 4% on other tiles.
         With `scale_sums`, or with no registers to spare, ptxas would spill.
         """
         has_room = not self.scale_sums and self.registers + SPREAD_REGISTERS <= self.register_limit

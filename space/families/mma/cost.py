@@ -1,4 +1,4 @@
-"""An estimate of `mma` kernels' times."""
+"""An estimate of `mma` kernels' times. It is fitted to an H100 under sm80's limits."""
 
 import math
 from typing import NamedTuple
@@ -12,11 +12,11 @@ from tiletune.space.workload import layer_products, size_counts
 
 SCHEDULERS = 4  # of a multiprocessor; each issues an instruction a clock at most
 LINE_BYTES = 128
-BLACKWELL_SHARE = 0.3  # of the peak rate, from its documentation
+BLACKWELL_SHARE = 0.3  # of the peak rate, from its documentation; it is not fitted
 
 
 class Constants(NamedTuple):
-    """The model's constants, in clock cycles and bytes."""
+    """The model's fitted constants, in clock cycles and bytes."""
 
     hopper_share: float  # of the peak, which only wgmma reaches
     issue_clocks: float  # for each instruction of a scheduler
