@@ -119,14 +119,31 @@ def enumerate_space(
     axes |= {name: values for name, values in narrowed.items() if name in axes}
     _refuse_too_many(family, axes)
     user_rules = user.all_rules(family)
+    # A user's rule may read anything of a problem.
+    like = problem if any(rule.needs_problem for rule in user_rules) else family.stand_in(problem)
+    given = tuple(family.given(problem).items())
+    return replace(
+        _legal(family, like, target, given, tuple(axes.items()), user_rules), problem=problem
+    )
+
+
+@lru_cache(maxsize=32)
+def _legal(
+    family: Family[Any],
+    problem: Problem,
+    target: Target,
+    given: _Items,
+    axes: _Items,
+    user_rules: tuple[Rule, ...],
+) -> Space:
     launch = family.config_type.names("launch")
-    fixed = family.given(problem) | {name: axes[name][0] for name in launch}
-    searched = tuple((name, values) for name, values in axes.items() if name not in launch)
+    fixed = (*given, *((name, values[0]) for name, values in axes if name in launch))
+    searched = tuple((name, values) for name, values in axes if name not in launch)
     early = tuple(rule for rule in (*family.rules, *user_rules) if not rule.needs_problem)
-    buildable, pruned = _buildable(family, early, tuple(fixed.items()), searched, target)
+    buildable, pruned = _buildable(family, early, fixed, searched, target)
 
     pruning = Pruning(pruned.counts.copy(), dict(pruned.examples))
-    space = Space(family, problem, target, axes, (), pruning, user_rules)
+    space = Space(family, problem, target, dict(axes), (), pruning, user_rules)
     rules = [rule for rule in (*family.rules, *user_rules) if rule.needs_problem]
     asks_launch = [rule for rule in user_rules if rule.needs_problem]
     kernels = []

@@ -103,6 +103,13 @@ class Family(ABC, Generic[C]):
         """Whether it is searched beside an earlier family that is the problem's default."""
         return False
 
+    def stand_in(self, problem: Problem) -> Problem:
+        """Return a problem on which the family's rules answer as they do on this one.
+
+        Problems that have one stand-in share one list of legal kernels, which is made once.
+        """
+        return problem
+
     @abstractmethod
     def given(self, problem: Problem) -> dict[str, Value]:
         """Return the fields that the problem decides."""

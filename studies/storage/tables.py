@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -146,7 +146,7 @@ def _environment(histories: Sequence[History]) -> Mapping[str, str]:
 
 def _kernel_row(problem: Problem, kernel: KernelRecord, environment: Mapping[str, str]) -> Row:
     axes = {table_format.axis_column(name): value for name, value in kernel.axes.items()}
-    return {**problem.to_row(), "arch": environment["arch"], **asdict(kernel), "axes": axes}
+    return {**problem.to_row(), "arch": environment["arch"], **vars(kernel), "axes": axes}
 
 
 def _trial_row(history: History, trial: TrialRecord) -> Row:

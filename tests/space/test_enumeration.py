@@ -12,8 +12,9 @@ from tiletune.codegen.render import render
 from tiletune.space.enumeration import enumerate_space
 from tiletune.space.families import FAMILIES, config_from_key, legal_spaces, parse_config
 from tiletune.space.ranking import rank
-from tiletune.space.rules import broken_rules
+from tiletune.space.rules import broken_rules, problem_rule
 from tiletune.space.target import TARGETS, find_target
+from tiletune.space.user.overrides import UserSpace
 
 SM80, SM90 = TARGETS["sm80"], TARGETS["sm90"]
 
@@ -80,6 +81,26 @@ def test_every_awkward_problem_has_a_kernel(arch):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_stand_in_has_the_kernels_of_its_problem():
+    family, narrowed = FAMILIES["wgmma"], {"tile_m": (64,), "tile_n": (64,), "cluster_n": (1,)}
+    own = UserSpace.of_rules([problem_rule(lambda config, problem: None)])  # so none stands in
+    for problem in awkward_problems():
+        shared, alone = (enumerate_space(family, problem, SM90, narrowed, u) for u in (None, own))
+        assert (shared.kernels, shared.pruning) == (alone.kernels, alone.pruning)
+
+
+def test_sizes_share_their_kernels_unless_m_decides_an_alignment():
+    def kernels(m, layout):
+        problem = Problem.gemm(m, 512, 512, layout=layout)
+        space = enumerate_space(FAMILIES["wgmma"], problem, SM90, {"tile_n": (64,)})
+        assert space.problem == problem
+        return space.kernels
+
+    assert kernels(7, "rc") is kernels(256, "rc")
+    assert kernels(256, "cr") and not kernels(7, "cr")
+
+
 def test_what_wgmma_cannot_serve_goes_to_cutlass():
     def family(problem):
         return legal_spaces(problem, SM90)[0].family.name

@@ -1,6 +1,7 @@
 """The `wgmma` family: our own persistent, warp-specialised kernels for Hopper."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tiletune.space.config import Value
@@ -18,7 +19,7 @@ from tiletune.space.family import FIRST_FEATURES, Axes, Family
 from tiletune.space.keys import Keys
 from tiletune.space.problem import LAYOUT_NAMES, OUT_DTYPES, PRODUCT_KINDS, Problem
 from tiletune.space.target import Hardware, Target, find_target
-from tiletune.space.workload import reaches_power_cap, row_range
+from tiletune.space.workload import alignments, reaches_power_cap, row_range
 
 
 class Wgmma(Family[WgmmaConfig]):
@@ -87,6 +88,13 @@ class Wgmma(Family[WgmmaConfig]):
             "dependent_launch": (0,),
         }
 
+    def stand_in(self, problem: Problem) -> Problem:
+        """The rules see m only where it decides an operand's alignment."""
+        if problem.kind == "trmm" or problem.sizes:
+            return problem
+        one_row = replace(problem, m=1)
+        return one_row if alignments(one_row) == alignments(problem) else problem
+
     def predict_us(self, config: WgmmaConfig, problem: Problem, hardware: Hardware) -> float:
         return self.predict_all_us([config], problem, hardware)[0]
 
@@ -95,7 +103,7 @@ class Wgmma(Family[WgmmaConfig]):
     ) -> list[float]:
         from tiletune.space.families.wgmma import cost  # `tune check` starts without NumPy
 
-        times_us: list[float] = cost.predict_us(cost.Kernels(configs), problem, hardware).tolist()
+        times_us: list[float] = cost.predict_us(cost.columns(configs), problem, hardware).tolist()
         return times_us
 
     def ranks_well(self, problem: Problem) -> bool:

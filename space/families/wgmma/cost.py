@@ -66,7 +66,7 @@ class Kernels:
     """Configurations for one problem, as a column for each trait and launch axis."""
 
     def __init__(self, configs: Sequence[WgmmaConfig]) -> None:
-        self.first = configs[0]
+        self.configs, self.first = configs, configs[0]
         traits = np.frombuffer(b"".join(map(attrgetter("cost_traits"), configs)))
         columns = traits.reshape(len(configs), -1).T.copy()
         self._columns = dict(zip(COST_TRAITS, columns, strict=True))
@@ -75,6 +75,19 @@ class Kernels:
 
     def __getattr__(self, name: str) -> Floats:
         return self._columns[name]
+
+
+_last_space: Kernels | None = None
+
+
+def columns(configs: Sequence[WgmmaConfig]) -> Kernels:
+    """Those of the last whole space are kept, since it is estimated at one size after another."""
+    global _last_space
+    if not isinstance(configs, tuple):
+        return Kernels(configs)
+    if (kernels := _last_space) is None or kernels.configs is not configs:
+        kernels = _last_space = Kernels(configs)
+    return kernels
 
 
 def predict_us(kernels: Kernels, problem: Problem, hardware: Hardware) -> Floats:
