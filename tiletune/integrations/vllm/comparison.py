@@ -83,7 +83,9 @@ class Comparison:
 
     def _check(self, router: Router, site: Site, operands: Operands, has_kernel: bool) -> None:
         expected = site.stock(operands).clone()  # it may lie in a workspace
-        if site.is_traced and not _is_near(router.sites[0].stock(operands), expected, _TOLERANCE):
+        first = router.sites[0]
+        runs_through_first = site.is_traced and site is not first
+        if runs_through_first and not _is_near(first.stock(operands), expected, _TOLERANCE):
             raise Unsupported("vLLM's kernel reads more of the layer than its weights and scales")
         if not has_kernel:
             return

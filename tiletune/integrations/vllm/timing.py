@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-ROUNDS = 7
-_HOST_ROUNDS = 3
+FIRST_ROUNDS, MOST_ROUNDS = 3, 7
+_HOST_CALLS = 3
 _MARGIN = 0.98  # a smaller gain is within the noise of a timing
+_CLEAR = 1.03  # a ratio that is so far from the margin needs no further rounds
 
 Calls = Sequence[Callable[[], object]]
 
@@ -52,15 +53,18 @@ class Timer:
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             # Eager calls come first: they compile and allocate what a capture could not.
-            host_us = [_host_us(calls) for calls in (tuned, stock)]
+            host_us = [_host_us(calls[0]) for calls in (tuned, stock)]
             self._graphs = [self._capture(calls) for calls in (tuned, stock)]
-            rounds = [[self._replay(graph) for graph in self._graphs] for _ in range(ROUNDS)]
-            torch.cuda.synchronize()
-        tuned_us, stock_us = (
-            median(elapsed_ms() for elapsed_ms in side) * 1e3 / len(tuned)
-            for side in zip(*rounds, strict=True)
-        )
+            rounds = self._rounds_ms(FIRST_ROUNDS)
+            if not _is_clear(rounds[1:]):  # a graph's first replay also uploads it
+                rounds += self._rounds_ms(MOST_ROUNDS - FIRST_ROUNDS)
+        tuned_us, stock_us = (median(side) * 1e3 / len(tuned) for side in zip(*rounds, strict=True))
         return Timing(tuned_us, stock_us, *host_us)
+
+    def _rounds_ms(self, count: int) -> list[list[float]]:
+        rounds = [[self._replay(graph) for graph in self._graphs] for _ in range(count)]
+        torch.cuda.synchronize()
+        return [[elapsed_ms() for elapsed_ms in sides] for sides in rounds]
 
     def _capture(self, calls: Calls) -> torch.cuda.CUDAGraph:
         """Not with `torch.cuda.graph`, which would empty PyTorch's cache each time."""
@@ -82,12 +86,16 @@ class Timer:
         return partial(start.elapsed_time, end)
 
 
-def _host_us(calls: Calls) -> float:
+def _is_clear(rounds: list[list[float]]) -> bool:
+    """Whether the bundle won in all of them by far, or lost in all."""
+    ratios = [tuned / stock / _MARGIN for tuned, stock in rounds]
+    return max(ratios) < 1 / _CLEAR or min(ratios) > _CLEAR
+
+
+def _host_us(call: Callable[[], object]) -> float:
     seconds = []
-    for _ in range(_HOST_ROUNDS):
+    for _ in range(_HOST_CALLS):
         start = time.perf_counter()
-        for call in calls:
-            call()
+        call()
         seconds.append(time.perf_counter() - start)
-        torch.cuda.synchronize()
-    return min(seconds) * 1e6 / len(calls)
+    return min(seconds) * 1e6
