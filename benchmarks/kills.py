@@ -18,7 +18,8 @@ from pathlib import Path
 import psutil
 
 from tiletune import Problem, TiletuneError
-from tiletune.formats.run_folder import BEST_FILE, JOURNAL_FILE, TRIALS_FILE, read_table
+from tiletune.formats.run_folder import BEST_FILE, JOURNAL_FILE, TRIALS_FILE
+from tiletune.formats.table_reading import read_table
 from tiletune.studies.records import TrialRecord
 from tiletune.studies.storage.recovery import catch_up
 from tiletune.studies.storage.store import read_histories

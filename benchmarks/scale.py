@@ -18,7 +18,8 @@ from pathlib import Path
 
 from fit_cost import FITTING
 
-from tiletune.formats.run_folder import BEST_FILE, TRIALS_FILE, read_table
+from tiletune.formats.run_folder import BEST_FILE, TRIALS_FILE
+from tiletune.formats.table_reading import read_table
 from tiletune.studies.storage.archive import SUFFIX, load_histories, write_recording
 
 VARIED = FITTING / f"wgmma-varied{SUFFIX}"  # 42 problems, of up to 151 rows each

@@ -8,7 +8,7 @@ from typing import Any
 
 from tiletune.errors import TiletuneError
 from tiletune.formats.fleet import Gpu
-from tiletune.formats.run_folder import read_winners
+from tiletune.formats.table_reading import read_winners
 from tiletune.serving.bundle import check_bundle, is_bundle
 from tiletune.space.problem import Problem
 from tiletune.studies.storage.recovery import current_tables

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from tiletune.errors import TiletuneError
 from tiletune.formats.fleet import each_gpu
-from tiletune.formats.run_folder import find_table, read_winners
+from tiletune.formats.run_folder import find_table
+from tiletune.formats.table_reading import read_winners
 from tiletune.serving.bundle import check_bundle, is_bundle
 from tiletune.serving.dispatcher import Dispatcher
 from tiletune.serving.local_gpu import require_same_gpu, rows_for_gpu

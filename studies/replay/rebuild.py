@@ -9,7 +9,8 @@ import pyarrow as pa
 from tiletune.codegen.cache import content_hash
 from tiletune.errors import TiletuneError
 from tiletune.formats.fleet import gpu_folders
-from tiletune.formats.run_folder import BEST_FILE, JOURNAL_FILE, PREDICTED_FILE, read_table
+from tiletune.formats.run_folder import BEST_FILE, JOURNAL_FILE, PREDICTED_FILE
+from tiletune.formats.table_reading import read_table
 from tiletune.studies.records import History
 from tiletune.studies.replay.evaluator import RecordedEvaluator, recorded_spaces
 from tiletune.studies.samplers.base import trial_parameters

@@ -12,13 +12,8 @@ import pyarrow as pa
 
 from tiletune.errors import TiletuneError
 from tiletune.formats.fleet import require_one_gpu
-from tiletune.formats.run_folder import (
-    BEST_FILE,
-    ENVIRONMENT_KEY,
-    TRIALS_FILE,
-    axis_columns,
-    read_table,
-)
+from tiletune.formats.run_folder import BEST_FILE, ENVIRONMENT_KEY, TRIALS_FILE, axis_columns
+from tiletune.formats.table_reading import read_table
 from tiletune.space.config import Value
 from tiletune.space.problem import Problem
 

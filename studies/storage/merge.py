@@ -14,13 +14,8 @@ from tiletune.codegen.render import templates_hash
 from tiletune.errors import TiletuneError
 from tiletune.formats.fleet import GPUS_FOLDER, Gpu, each_gpu, join_tables
 from tiletune.formats.ownership import require_writable
-from tiletune.formats.run_folder import (
-    BEST_FILE,
-    JOURNAL_FILE,
-    LOCK_FILE,
-    PREDICTED_FILE,
-    read_winners,
-)
+from tiletune.formats.run_folder import BEST_FILE, JOURNAL_FILE, LOCK_FILE, PREDICTED_FILE
+from tiletune.formats.table_reading import read_winners
 from tiletune.runner.result import Status
 from tiletune.space.problem import Problem
 from tiletune.studies.records import History

@@ -12,6 +12,7 @@ import tiletune
 from tiletune.formats import run_folder as table_format
 from tiletune.formats.encoders import ENCODERS
 from tiletune.formats.fleet import gpu_folders, join_tables
+from tiletune.formats.table_reading import read_table
 from tiletune.space.problem import Problem
 from tiletune.studies.records import History, KernelRecord, TrialRecord
 from tiletune.studies.storage.folder import make_way_for_tables
@@ -130,7 +131,7 @@ def write_joined_tables(folder: Path) -> None:
     """Write the winners and the trials of all GPUs of a merged run, from each one's own tables."""
     make_way_for_tables(folder)
     for name in (table_format.TRIALS_FILE, table_format.BEST_FILE):
-        parts = [table_format.read_table(part / name) for part in gpu_folders(folder)]
+        parts = [read_table(part / name) for part in gpu_folders(folder)]
         write_table(join_tables(parts), folder / name)
 
 

@@ -9,8 +9,9 @@ import pyarrow as pa
 from tiletune.codegen.artifact import Artifact
 from tiletune.errors import TiletuneError
 from tiletune.formats.ownership import not_ours
-from tiletune.formats.run_folder import PREDICTED_FILE, axis_columns, read_winners
+from tiletune.formats.run_folder import PREDICTED_FILE, axis_columns
 from tiletune.formats.signatures import kind_of
+from tiletune.formats.table_reading import read_winners
 from tiletune.runner.evaluator import BuildService
 from tiletune.space.enumeration import Space
 from tiletune.space.problem import Problem

@@ -11,7 +11,7 @@ import tiletune
 from tiletune import Problem, TiletuneError
 from tiletune.export.header import cutlass_header
 from tiletune.export.winners import read_tuned
-from tiletune.formats.run_folder import read_table
+from tiletune.formats.table_reading import read_table
 from tiletune.serving.library import Library
 
 LINEAR = Problem.gemm(16, 512, 1024, dtype="f16", weight_format="uint4g128")

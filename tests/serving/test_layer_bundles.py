@@ -14,7 +14,8 @@ from tiletune.export.header import cutlass_header
 from tiletune.export.nanoflow import nanoflow_tags
 from tiletune.export.routes import plan_products
 from tiletune.export.winners import read_tuned
-from tiletune.formats.run_folder import VERSION_KEY, read_table
+from tiletune.formats.run_folder import VERSION_KEY
+from tiletune.formats.table_reading import read_table
 from tiletune.serving.library import Library
 from tiletune.studies.storage.store import Store
 

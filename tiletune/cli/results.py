@@ -98,7 +98,7 @@ def _export_bundle(sources: list[Path], out: Path, max_kernels: int | None) -> N
 
 def _joined(sources: list[Path]) -> "pa.Table":
     from tiletune.formats.fleet import join_tables
-    from tiletune.formats.run_folder import read_table
+    from tiletune.formats.table_reading import read_table
 
     return join_tables([read_table(source) for source in sources])
 

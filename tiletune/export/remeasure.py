@@ -14,7 +14,8 @@ from tiletune.errors import TiletuneError
 from tiletune.export.routes import RoutedProblem
 from tiletune.formats.abi import flags
 from tiletune.formats.fleet import Gpu
-from tiletune.formats.run_folder import BEST_FILE, read_winners
+from tiletune.formats.run_folder import BEST_FILE
+from tiletune.formats.table_reading import read_winners
 from tiletune.runner.device import Device
 from tiletune.runner.libraries import require_libraries
 from tiletune.runner.process.client import Worker

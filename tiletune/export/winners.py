@@ -14,13 +14,8 @@ import pyarrow as pa
 
 from tiletune.errors import TiletuneError
 from tiletune.formats.fleet import require_one_gpu
-from tiletune.formats.run_folder import (
-    ENVIRONMENT_KEY,
-    JOURNAL_FILE,
-    TRIALS_FILE,
-    read_table,
-    read_winners,
-)
+from tiletune.formats.run_folder import ENVIRONMENT_KEY, JOURNAL_FILE, TRIALS_FILE
+from tiletune.formats.table_reading import read_table, read_winners
 from tiletune.space.config import Config
 from tiletune.space.families import config_from_key, find_family, legal_spaces
 from tiletune.space.problem import Problem

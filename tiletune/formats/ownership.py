@@ -16,9 +16,9 @@ from tiletune.formats.run_folder import (
     LOCK_FILE,
     MANIFEST_FILE,
     RUN_FILES,
-    read_table,
 )
 from tiletune.formats.signatures import Kind, kind_of
+from tiletune.formats.table_reading import read_table
 from tiletune.space.problem import Problem
 from tiletune.system.atomic_files import remove_drafts, replace_file
 

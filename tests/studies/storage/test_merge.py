@@ -11,8 +11,9 @@ from fleet_runs import SMALL, WIDE, fleet_run
 import tiletune
 from tiletune import TiletuneError
 from tiletune.codegen.render import templates_hash
-from tiletune.formats.run_folder import VERSION_KEY, read_table
+from tiletune.formats.run_folder import VERSION_KEY
 from tiletune.formats.signatures import Kind, kind_of
+from tiletune.formats.table_reading import read_table
 from tiletune.studies.storage import tables
 from tiletune.studies.storage.merge import merge_runs
 from tiletune.studies.storage.store import Store, read_histories
