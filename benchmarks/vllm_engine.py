@@ -19,7 +19,9 @@ from typing import TextIO
 import pynvml
 import torch
 from torch.autograd import DeviceType
+from vllm_start import timed_start
 
+from tiletune.integrations.vllm import hook
 from tiletune.runner.device import find_device
 from tiletune.runner.process.gpu_lock import gpu_lock
 
@@ -62,12 +64,12 @@ def measure(checkpoint: Path, mode: str, **variables: object) -> dict:
     return _in_child("measure", checkpoint, mode, variables)
 
 
-def choose(checkpoint: Path, mode: str, **variables: object) -> float:
-    """Starts an engine only until the plug-in has chosen, and returns the seconds that this took.
+def choose(checkpoint: Path, mode: str, **variables: object) -> dict:
+    """Starts an engine only until the plug-in has chosen, and returns what `timed_start` does.
 
     It fills the plug-in's cache of timings, which engines that start side by side would disturb.
     """
-    return _in_child("choose", checkpoint, mode, variables)["choice_s"]
+    return _in_child("choose", checkpoint, mode, variables)
 
 
 def _in_child(job: str, checkpoint: Path, mode: str, variables: dict) -> dict:
@@ -103,16 +105,12 @@ def _start(checkpoint: Path, mode: str):
 
 
 def _choose_here(checkpoint: Path, mode: str, result: Path) -> None:
-    from tiletune.integrations.vllm import startup
-
     def start_and_exit(*arguments) -> None:
         with gpu_lock(find_device()):
-            started = time.monotonic()
-            start(*arguments)
-            result.write_text(json.dumps({"choice_s": time.monotonic() - started}))
+            result.write_text(json.dumps(timed_start(*arguments)))
         os._exit(0)
 
-    start, startup.start = startup.start, start_and_exit
+    hook._start = start_and_exit
     _start(checkpoint, mode)
 
 

@@ -63,8 +63,13 @@ class Case:
         return [name for name in self.settings if name not in ("recording", "tiletune")]
 
     def choose(self) -> None:
-        seconds = choose(self.folder / "model", self.mode, **self.settings["tiletune"])
-        print(f"{self.name}, {self.mode}: the first start took the plug-in {seconds:.1f} s")
+        for start in ("first", "second"):
+            found = choose(self.folder / "model", self.mode, **self.settings["tiletune"])
+            print(
+                f"{self.name}, {self.mode}: the {start} start took the plug-in "
+                f"{found['plugin_s']:.1f} s, of which vLLM took {found['first_calls_s']:.1f} s to "
+                f"load kernels that its warm-up needs too"
+            )
 
     def start(self, setting: str) -> None:
         try:
@@ -148,8 +153,6 @@ def report(ours: list[dict], stock: dict[str, list[dict]], decode: float, prefil
     ):
         theirs, mine = (median(run[key] for run in runs) for runs in (base, ours))
         print(f"- {words}: {shown(theirs)} stock, and {shown(mine)} with the plug-in.")
-    seconds = (re.search(r"chosen in (\S+ s)", run["log"])[1] for run in ours)
-    print(f"- The plug-in's time in a later start: {', '.join(seconds)}.")
 
 
 if __name__ == "__main__":
