@@ -51,7 +51,7 @@ class Engine:
 
     device, environment, is_first_rank = torch.device("cpu"), "a CPU", True
     sizes = head_sizes = standard_sizes([24], 100)
-    graph_tokens, step_context = 24, nullcontext
+    graph_tokens, step_context, shut_down = 24, nullcontext, None
 
     def __init__(self, folder, other_ranks=()):
         self.cache_folder, self.other_ranks, self.graph_digest = folder / "cache", other_ranks, None
@@ -73,6 +73,9 @@ class Engine:
 
     def gather(self, findings):
         return [*self.other_ranks, findings]
+
+    def before_shutdown(self, callback):
+        self.shut_down = callback
 
     def release_memory(self):
         self.is_released = True

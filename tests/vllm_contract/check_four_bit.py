@@ -163,7 +163,7 @@ def test_a_padded_weight_is_left_alone(tmp_path):
 
 def _reload_at_the_end(patch):
     install(patch)
-    patch.setattr(cpu_engine, "_step", lambda worker, tokens: worker.reload_weights())
+    patch.setattr(cpu_engine, "step", lambda worker, tokens: worker.reload_weights())
 
 
 def test_repacked_weights_cannot_be_reloaded(tmp_path):

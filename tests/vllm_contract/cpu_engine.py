@@ -32,7 +32,7 @@ from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
 from tiletune import Problem
 from tiletune.formats.recording import find_recordings
-from tiletune.integrations.vllm import recorder, startup
+from tiletune.integrations.vllm import startup
 
 VOCABULARY = 320
 STEPS = (64, 1, 3, 16, 40)  # the largest first, as in vLLM's profiling run
@@ -182,11 +182,10 @@ def _serve(folder, setup, rank, meeting):
     def timing(problem):
         return FASTER if problem.m < setup.slower_from[rank] else SLOWER
 
-    open_real_bundle, at_exit = startup.open_bundle, []
+    open_real_bundle = startup.open_bundle
     library = use_cpu_bundle(patch, setup.problems, timing, digest=str(setup.bundle))
     if isinstance(setup.bundle, Path):
         patch.setattr(startup, "open_bundle", open_real_bundle)
-    patch.setattr(recorder.atexit, "register", at_exit.append)  # a forked process skips these
     cpu_kernels.install(patch)
     if setup.prepare:
         setup.prepare(patch)
@@ -195,10 +194,8 @@ def _serve(folder, setup, rank, meeting):
     held = workspace.current_workspace_manager()._current_workspaces
     workspace_bytes = sum(each.numel() for each in held if each is not None)
     library.launched.clear()
-    logits = [_step(worker, tokens) for tokens in STEPS]
-    for function in at_exit:
-        if isinstance(getattr(function, "__self__", None), recorder.Recorder):
-            function()
+    logits = [step(worker, tokens) for tokens in STEPS]
+    worker.shutdown()
     return Outcome(
         *(logits, library.launched, library.timed, log),
         compilation_counter.num_aot_artifacts_loaded,
@@ -239,7 +236,7 @@ def _start_worker(folder, setup, rank, meeting):
 
 
 @torch.inference_mode()
-def _step(worker, tokens):
+def step(worker, tokens):
     """The logits of up to 16 tokens, as an array. Only the first rank is sure to have them."""
     ids = torch.randint(VOCABULARY, (tokens,), generator=torch.Generator().manual_seed(tokens))
     config = worker.vllm_config

@@ -52,7 +52,8 @@ class CpuAsGpu(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        vllm_config.parallel_config.worker_cls = "cpu_engine.Worker"
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "cpu_engine.Worker"
 
 
 vllm.platforms.current_platform = CpuAsGpu()

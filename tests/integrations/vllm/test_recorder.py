@@ -25,14 +25,15 @@ import torch
 from plugin_engine import Engine
 from tiletune.integrations.vllm import recorder, startup
 
-torch.cuda.is_current_stream_capturing, recorder.SAVE_EVERY_S = bool, 0.01
-folder = Path(sys.argv[1])
+folder, is_busy = Path(sys.argv[1]), sys.argv[2] == "busy"
+torch.cuda.is_current_stream_capturing, recorder.SAVE_EVERY_S = bool, 0.01 if is_busy else 1000
 startup.start(engine := Engine(folder), None, folder)
 engine.step(4)
 for _ in range(1000):
     if any("wide" in file.read_text() for file in folder.glob("*.json")):
         break
     time.sleep(0.01)
+    engine.step(int(is_busy))
 os.kill(os.getpid(), signal.SIGKILL)
 """
 
@@ -55,13 +56,11 @@ def begin(monkeypatch, tmp_path):
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: Graph.capturing)
-    stops = []
-    monkeypatch.setattr(recorder.atexit, "register", stops.append)
+    monkeypatch.setattr(recorder.atexit, "register", id)
 
     def begin(folder=tmp_path / "seen"):
-        stops.append(None)
         startup.start(engine := Engine(tmp_path), None, folder)
-        return engine, stops[-1]
+        return engine, engine.shut_down
 
     return begin
 
@@ -99,12 +98,14 @@ def test_a_graph_counts_at_every_replay_and_not_at_its_capture(begin, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_kill_keeps_what_was_saved(tmp_path, monkeypatch):
+@pytest.mark.parametrize("load", ["busy", "idle"])
+def test_a_kill_keeps_what_was_saved(tmp_path, monkeypatch, load):
     tests = Path(__file__).parents[2]
     monkeypatch.setenv("PYTHONPATH", f"{tests.parent}:{tests / 'support'}")
-    done = subprocess.run([sys.executable, "-c", KILLED, tmp_path], capture_output=True, text=True)
+    command = [sys.executable, "-c", KILLED, tmp_path, load]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == -signal.SIGKILL, done.stderr
-    assert calls(tmp_path) == {4: 1}
+    assert calls(tmp_path)[4] == 1
 
 
 def test_a_folder_that_cannot_be_made_gives_one_message(begin, tmp_path, caplog):

@@ -1,6 +1,6 @@
 """What the plug-in reads from a vLLM worker, and the state of vLLM that it sets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -120,6 +120,16 @@ class Engine:
 
         for method in _WEIGHT_TRANSFERS:
             setattr(self._worker, method, refuse)
+
+    def before_shutdown(self, callback: Callable[[], None]) -> None:
+        """A worker that was forked, or is killed while it frees its memory, runs no `atexit`."""
+        shutdown = self._worker.shutdown
+
+        def call_and_shut_down() -> None:
+            callback()
+            shutdown()
+
+        self._worker.shutdown = call_and_shut_down
 
     def release_memory(self) -> None:
         """Gives back what timing and reading the weights took, before the KV cache is sized."""

@@ -2,6 +2,7 @@
 
 import atexit
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from tiletune.integrations.vllm.sizes import nearest
 from tiletune.space.problem import Problem
 from tiletune.system.atomic_files import draft_folder, remove_drafts
 
-SAVE_EVERY_S = 2.0
+SAVE_EVERY_S, IDLE_S = 2.0, 0.25
 _MOST_NAMES = 4
 
 
@@ -109,8 +110,16 @@ class Recorder:
         return +counts
 
     def _keep_saving(self) -> None:
-        while not self._stopped.wait(SAVE_EVERY_S):
-            self.save()
+        """Also saves when the engine falls idle, since `vllm serve` stops it with SIGKILL."""
+        earlier, saved, saved_at = 0, 0, time.monotonic()
+        while not self._stopped.wait(IDLE_S):
+            total = sum(dict.copy(self._eager).values())
+            total += sum(graph.replays for graph in list(self._graphs))
+            fell_idle = total == earlier and total != saved
+            if fell_idle or time.monotonic() >= saved_at + SAVE_EVERY_S:
+                self.save()
+                saved, saved_at = total, time.monotonic()
+            earlier = total
 
     def _count_replays(self, graph_type: Any) -> None:
         """Wraps PyTorch's class, which all of vLLM's kinds of graph end in."""

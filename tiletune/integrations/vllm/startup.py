@@ -83,6 +83,7 @@ def start(engine: Engine, bundle: Path | None, recording: Path | None) -> list[R
         engine.separate_compile_cache(_digest(repr((__version__, traced)).encode()))
     if recorder:
         recorder.start()
+        engine.before_shutdown(recorder.stop)
 
     if engine.is_first_rank:
         total = sum(len(router.sites) for router in routers) + len(agreed.left)
