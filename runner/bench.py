@@ -17,7 +17,7 @@ from tiletune.runner.reference.verify import Verifier
 from tiletune.runner.result import Comparison, Control, Result, Status
 from tiletune.runner.support.kernels import POISON, Support
 from tiletune.runner.timing import (
-    FINAL_ROUNDS,
+    STEADY_GRAPH_US,
     STEADY_ROUNDS,
     Batch,
     Timer,
@@ -133,10 +133,13 @@ class Bench:
         }
         close = [name for name, us in screened.items() if us < 1.1 * min(screened.values())]
         contenders = [*launches, *(self.baselines[name][0] for name in close)]
-        capped = reaches_power_cap(self.problem)
-        bursts = self.timer.bursts(contenders) if capped else None
-        samples = self.timer.interleave(contenders, FINAL_ROUNDS if capped else STEADY_ROUNDS)
-        corrections = drifts_with_bursts(samples, bursts) if bursts else drifts(samples)
+        if reaches_power_cap(self.problem):
+            bursts = self.timer.bursts(contenders)
+            samples = self.timer.interleave(contenders)
+            corrections = drifts_with_bursts(samples, bursts)
+        else:
+            samples = self.timer.interleave(contenders, STEADY_ROUNDS, STEADY_GRAPH_US)
+            corrections = drifts(samples)
         timed = [
             self._timed(Result(Status.OK, drift=drift), taken)
             for taken, drift in zip(samples, corrections, strict=True)

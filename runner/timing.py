@@ -21,6 +21,7 @@ HOPELESS, HOPELESS_IF_LONG = 1.1, 1.04  # times the best so far
 MOST_DRIFT = 1.6  # the power cap has been seen to slow a control kernel 1.42-fold
 FINAL_ROUNDS, STEADY_ROUNDS = 15, 9  # at the power cap, and below it, where the clock holds
 FINAL_GRAPH_US = 2000.0  # long enough that the gap between two graphs is about 0.15% of it
+STEADY_GRAPH_US = 1000.0  # below the power cap, where shorter graphs choose as well
 MOST_LAUNCHES = 2048
 BURST_ROUNDS = 6
 BURST_IDLE = 1.5  # times a burst's length, which keeps the mean power far below the cap
@@ -117,12 +118,13 @@ class Timer:
         return self._capture(launch, SCREEN_GRAPH_US, self._floor_us)
 
     def interleave(
-        self, launches: Sequence[Launch], rounds: int = FINAL_ROUNDS
+        self,
+        launches: Sequence[Launch],
+        rounds: int = FINAL_ROUNDS,
+        graph_us: float = FINAL_GRAPH_US,
     ) -> list[list[float]]:
         """Samples of each contender, taken alternately so that all meet the same clocks."""
-        batches = [
-            self._capture(launch, FINAL_GRAPH_US, min(self.screen(launch))) for launch in launches
-        ]
+        batches = [self._capture(launch, graph_us, min(self.screen(launch))) for launch in launches]
         for batch in batches * 2:
             batch.graph.replay()
         watches = [self._round(batches, number) for number in range(rounds)]
