@@ -19,7 +19,7 @@ def test_a_server_takes_the_bundle_and_records_up_to_its_last_step(tmp_path):
     server = subprocess.Popen(
         [
             *(sys.executable, here / "cpu_server.py", "serve", tmp_path, "--uds", socket),
-            *("--worker-cls=cpu_server.Worker", "--load-format=dummy", "--skip-tokenizer-init"),
+            *("--worker-cls=cpu_server.Worker", "--load-format=dummy", "--tokens-only"),
             *("--enforce-eager", "--no-async-scheduling", "--no-enable-prefix-caching"),
             *("--max-num-batched-tokens=64", "--max-num-seqs=16", "--shutdown-timeout=30"),
             '--compilation-config={"custom_ops": ["none"]}',
@@ -30,8 +30,8 @@ def test_a_server_takes_the_bundle_and_records_up_to_its_last_step(tmp_path):
         stderr=subprocess.STDOUT,
         text=True,
     )
+    log = ""
     try:
-        log = ""
         while "Application startup complete" not in log:
             log += (line := server.stdout.readline())
             assert line, log
@@ -44,8 +44,9 @@ def test_a_server_takes_the_bundle_and_records_up_to_its_last_step(tmp_path):
             )
     finally:
         server.terminate()
-        server.communicate(timeout=60)
+        log += server.communicate(timeout=60)[0]
 
+    assert answer.is_success, f"{answer.text}\n{log}"
     assert len(answer.json()["choices"][0]["token_ids"]) == NEW_TOKENS
     assert log.count("bundle takes 9 of 9 layers") == 1
     seen = recorded(tmp_path / "seen")

@@ -22,6 +22,8 @@ class Worker(cpu_engine.Worker):
     def get_kv_cache_spec(self):
         return {}
 
+    get_kv_cache_layer_configs = get_kv_cache_spec  # its name in 0.36
+
     def initialize_from_config(self, config):
         pass
 
@@ -34,7 +36,10 @@ class Worker(cpu_engine.Worker):
     def execute_model(self, scheduled):
         ids, tokens = list(scheduled.num_scheduled_tokens), scheduled.total_num_scheduled_tokens
         sampled = [[int(cpu_engine.step(self, tokens)[-1].argmax())] for _ in ids]
-        return ModelRunnerOutput(ids, {each: place for place, each in enumerate(ids)}, sampled)
+        output = {"req_ids": ids, "sampled_token_ids": sampled}
+        if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # not in 0.36
+            output["req_id_to_index"] = {each: place for place, each in enumerate(ids)}
+        return ModelRunnerOutput(**output)
 
 
 if __name__ == "__main__":
