@@ -81,7 +81,6 @@ def test_every_awkward_problem_has_a_kernel(arch):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_stand_in_has_the_kernels_of_its_problem():
     family, narrowed = FAMILIES["wgmma"], {"tile_m": (64,), "tile_n": (64,), "cluster_n": (1,)}
     own = UserSpace.of_rules([problem_rule(lambda config, problem: None)])  # so none stands in
@@ -101,6 +100,7 @@ def test_sizes_share_their_kernels_unless_m_decides_an_alignment():
     assert kernels(256, "cr") and not kernels(7, "cr")
 
 
+@pytest.mark.slow
 def test_what_wgmma_cannot_serve_goes_to_cutlass():
     def family(problem):
         return legal_spaces(problem, SM90)[0].family.name

@@ -105,7 +105,10 @@ def test_a_kill_keeps_what_was_saved(tmp_path, monkeypatch, load):
     command = [sys.executable, "-c", KILLED, tmp_path, load]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == -signal.SIGKILL, done.stderr
-    assert calls(tmp_path)[4] == 1
+    counted = calls(tmp_path)
+    if load == "busy":  # as many steps of one token as came before the save
+        counted.pop(1, None)
+    assert counted == {4: 1}
 
 
 def test_a_folder_that_cannot_be_made_gives_one_message(begin, tmp_path, caplog):
