@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from emulator import Emulator, Memory
-from samples import fused_layers, mma_problems, sample_configs
+from samples import fused_layers, mma_problems, running_ahead, sample_configs
 
 from tiletune import Problem
 from tiletune.runner.baselines.widened import WidenedOperands
@@ -23,6 +23,7 @@ MMA = FAMILIES["mma"]
 SAMPLES = int(os.environ.get("TILETUNE_TEST_SAMPLES", "1"))
 EMULATED_ON_HOPPER = {"split_k": (1,), "staged_store": (False,), "persistent": (0, 1)}
 FUSED = list(fused_layers())[0 if SAMPLES > 1 else -1 :]  # the last has both fusions
+AHEAD = [each for each in running_ahead() if not each[1].staged_store and each[1].persistent < 2]
 E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
@@ -62,10 +63,10 @@ def test_copies_that_are_spread_over_a_stage_all_arrive(emulator):
     assert_right(emulator, Problem.gemm(75, 136, 264), [config])
 
 
-def test_the_block_scaled_loop_that_looks_ahead_is_right(emulator):
-    keys = {"dtype": "e4m3", "block_scales": True, "tile": "256x32x128", "stages": 2}
-    config, _ = parse_config({"family": "wgmma", "consumers": 2, **keys})
-    assert_right(emulator, Problem.gemm(150, 72, 640, dtype="e4m3", scales="block"), [config])
+@pytest.mark.parametrize(("problem", "config"), AHEAD, ids=lambda each: getattr(each, "label", ""))
+def test_the_block_scaled_loop_that_runs_ahead_is_right(emulator, problem, config):
+    assert config.runs_ahead
+    assert_right(emulator, problem, [config])
 
 
 @pytest.mark.parametrize(("problem", "config"), FUSED, ids=lambda each: getattr(each, "label", ""))

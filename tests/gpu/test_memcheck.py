@@ -14,6 +14,7 @@ from samples import (
     dynamic_scheduler_configs,
     fused_layers,
     mma_problems,
+    running_ahead,
     sample_configs,
 )
 
@@ -52,7 +53,7 @@ def structures():
         for c in sample_configs(hopper, problem, target, 3):
             found.setdefault((problem, c.family, c.cluster_m > 1), (problem, c))
     dynamic = [(SHORT_TILES, c) for c in dynamic_scheduler_configs(SHORT_TILES, target)]
-    return list(dict.fromkeys([*found.values(), *dynamic, *fused_layers()]))
+    return list(dict.fromkeys([*found.values(), *dynamic, *fused_layers(), *running_ahead()]))
 
 
 @pytest.mark.gpu

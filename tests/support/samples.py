@@ -80,6 +80,23 @@ def awkward_problems():
             yield Problem.trmm(131, 259, dtype=dtype, **options)
 
 
+def running_ahead():
+    """Block-scaled kernels whose loop runs ahead: each structure, with its problem."""
+    block = {"dtype": "e4m3", "scales": "block"}
+    dense = Problem.gemm(150, 328, 272, alpha=-0.5, bias=True, **block)
+    experts = Problem.experts(330, 72, 272, 3, **block)
+    one_step = Problem.experts(200, 264, 112, 9, **block)
+    structures = [
+        (dense, {"tile": "128x256x128", "stages": 2}),
+        (experts, {"tile": "256x32x128", "stages": 2}),
+        (one_step, {"tile": "128x256x128", "persistent": 2, "staged_store": True}),
+        (one_step, {"tile": "192x64x128", "consumers": 1, "persistent": 2, "cluster_n": 2}),
+        (dense, {"tile": "128x128x128", "cluster_m": 2, "staged_store": True, "persistent": 0}),
+    ]
+    for problem, keys in structures:
+        yield problem, _configured("wgmma", problem, **keys)
+
+
 def awkward_layers():
     yield Problem.moe(5, 272, 208, 7, 3)
     yield Problem.moe(301, 272, 208, 7, 3, dtype="f16", activation="swiglu_oai", bias=True)
@@ -105,7 +122,7 @@ def fused_layers():
     ]
     for problem, tile_n, tile_m, schedule, keys in quantizing:
         keys |= {"tile_n": tile_n, "up_tile_m": tile_m, "up_schedule": schedule}
-        yield problem, _layer(problem, fused_quantize=True, **keys)
+        yield problem, _configured("moe", problem, fused_quantize=True, **keys)
     combining = [
         (Problem.moe(2, 272, 72, 9, 8), 128, "cooperative", {}),
         (Problem.moe(3, 200, 72, 2, 3, dtype="f16", bias=True), 192, "triple", {"gather": False}),
@@ -115,12 +132,13 @@ def fused_layers():
     ]
     for problem, tile_m, schedule, keys in combining:
         keys |= {"tile_n": 16, "down_tile_m": tile_m, "down_schedule": schedule, "sort": 0}
-        yield problem, _layer(problem, fused_combine=True, **keys)
+        yield problem, _configured("moe", problem, fused_combine=True, **keys)
 
 
-def _layer(problem, **keys):
-    given = FAMILIES["moe"].given(problem)
-    return parse_config({key: value for key, value in given.items() if value is not None} | keys)[0]
+def _configured(family, problem, **keys):
+    given = FAMILIES[family].given(problem)
+    keys |= {key: value for key, value in given.items() if value is not None and value is not False}
+    return parse_config({"family": family, **keys})[0]
 
 
 def mma_problems():

@@ -19,7 +19,8 @@ DEVICE int weight_row(int m, int extent) {
 
 // Made before the main loop, which hides the latency of its loads. A thread keeps the factors of
 // its own rows; those along n are spread over the warp's lanes, and fetched by shuffles.
-template <class T, class Position>
+// Without `AppliesAlpha`, the sums already include it.
+template <class T, class Position, bool AppliesAlpha = true>
 class LinearEpilogue {
  public:
   using Params = typename T::Params;
@@ -53,7 +54,7 @@ class LinearEpilogue {
 #pragma unroll
     for (int neighbour = 0; neighbour < 2; ++neighbour) {
       u32 column = 8 * fragment + lane() % 4 * 2 + neighbour;
-      Sum factor = Sum(params_.alpha), bias = 0;
+      Sum factor = AppliesAlpha ? Sum(params_.alpha) : 1, bias = 0;
       if (T::kHasScales) factor *= __shfl_sync(~0u, scale_n_[fragment / 4], column % 32);
       if (T::kHasBias && !T::kExchange) {
         bias = __shfl_sync(~0u, widen(bias_n_[fragment / 4]), column % 32);

@@ -17,14 +17,6 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
       "@!done bra again; }" ::"r"(barrier), "r"(parity) : "memory");
 }
 
-// Whether that phase is complete now. If so, it is as good as a wait.
-DEVICE bool barrier_test(u32 barrier, u32 parity) {
-  u32 done;
-  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-               : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
-  return done;
-}
-
 DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }

@@ -45,10 +45,8 @@ struct PipelineState {
   DEVICE u32 group_scales() const { return kScalesAt + stage * kStageScaleBytes; }
 {% endif %}
 
-  DEVICE bool is_full() const { return barrier_test(full(), parity); }
-
-  DEVICE void wait_full(bool needless = false) const {
-    if (!needless) barrier_wait(full(), parity);
+  DEVICE void wait_full() const {
+    barrier_wait(full(), parity);
     if (kGathers) fence_async_proxy();  // cp.async wrote the tokens, and wgmma will read them
   }
 

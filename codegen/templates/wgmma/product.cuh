@@ -39,7 +39,7 @@ using Scheduler = class SlotScheduler;
 {% else %}
 using Scheduler = TileScheduler<Traits, {{ "ExpertGroups<%s>" % config.in_layer | lower if config.problem == "grouped" else "DenseGroups" }}, DynamicScheduler>;
 {% endif %}
-using Epilogue = LinearEpilogue<Traits, WarpPosition>;
+using Epilogue = LinearEpilogue<Traits, WarpPosition, !kRunsAhead>;
 
 {% for part in config.parts %}
 {% include part %}
@@ -47,7 +47,7 @@ using Epilogue = LinearEpilogue<Traits, WarpPosition>;
 {% endfor %}
 // ---- Kernel ------------------------------------------------------------------------------------
 
-{% if not config.combines %}
+{% if not (config.combines or config.runs_ahead) %}
 DEVICE void consume(const Params &params, const WarpPosition &position) {
   Scheduler scheduler(params);
   PipelineState pipeline;

@@ -22,7 +22,8 @@ constexpr int kMmaK = 32 / kSize;
 
 template <int Width>
 DEVICE void mma(BlockSums &d, {{ a_parameter }}, u64 b, bool accumulate);
-{% for width in config.widths %}
+{% for tile_width in config.widths %}
+{% set width = tile_width // config.halves %}
 {% set sums = range(width // 2) %}
 {% set at = sums | length %}
 

@@ -203,6 +203,22 @@ class WgmmaConfig(Config):
         return self.block_scales and self.problem == "grouped" and not self.exchange
 
     @property
+    def runs_ahead(self) -> bool:
+        """Whether the block-scaled loop prepares each product while the one before it runs.
+
+        With three consumers, or with two and a width of 192, that was 2 to 10% slower.
+        """
+        if not self.block_scales or self.exchange or self.pingpong or self.split_k > 1:
+            return False
+        one_scale = self.tile_k == SCALE_BLOCK and 2 * SCALE_BLOCK % self.tile_n == 0  # a product
+        return one_scale and self.consumers < 3
+
+    @property
+    def halves(self) -> int:
+        """The products that cover the tile's width. One of 256 would need too many registers."""
+        return 2 if self.runs_ahead and self.tile_n == 256 else 1
+
+    @property
     def scale_run(self) -> int:
         """The rows of a tile's weights that always lie within one block of scales."""
         return 64 if self.exchange else math.gcd(self.tile_n, SCALE_BLOCK)
@@ -275,8 +291,9 @@ class WgmmaConfig(Config):
         if stage := self.packed_stage:  # a stage's codes and scales, and two widened slices
             held = self.tile_k // 16 + stage.groups * (2 + 2 * stage.format.has_zeros)
             fragments = self.blocks * (held + self.slice_k // 2) + 8
-        scheduler = 36 if self.problem == "grouped" else 28
-        return block * (self.blocks + self.promotes) + factors + fragments + scheduler
+        scheduler = 26 if self.runs_ahead else 36 if self.problem == "grouped" else 28
+        partial = block // self.halves * self.promotes
+        return block * self.blocks + partial + factors + fragments + scheduler
 
     @property
     def register_split(self) -> tuple[int, int] | None:
@@ -362,6 +379,8 @@ class WgmmaConfig(Config):
             "kBlockScales": self.block_scales,
             "kCopiesAsync": self.copies_async,
             "kSkipsBlocks": self.skips_blocks,
+            "kRunsAhead": self.runs_ahead,
+            "kHalves": self.halves,
             "kScaleRun": self.scale_run,
             "kEarlyTokens": self.early_tokens,
             "kProducers": 4 if self.gathers else 1,
@@ -384,11 +403,10 @@ class WgmmaConfig(Config):
         loop = {
             "f32": ["wgmma", "mainloop/tf32x3"],
             "f64": ["mainloop/f64"],
-        }.get(self.dtype) or [
-            *("wgmma", "mainloop/slice"),
-            "mainloop/block_scaled" if self.block_scales else "mainloop/smem",
-            "mainloop/widths",
-        ]
+        }.get(self.dtype, ["wgmma", "mainloop/slice", "mainloop/smem", "mainloop/widths"])
+        if self.block_scales:
+            loop = ["wgmma", "mainloop/slice", "mainloop/read_scales"]
+            loop += [] if self.runs_ahead else ["mainloop/block_scaled", "mainloop/widths"]
         if self.weight_format:
             loop = ["wgmma", "mainloop/packed", "mainloop/widths"]
         stores = {
@@ -414,4 +432,5 @@ class WgmmaConfig(Config):
             *(packed_stages.PARTS if self.weight_format else ()),
             *(f"wgmma/{name}.cuh" for name in later),
             f"{store}.cuh",
+            *["wgmma/mainloop/block_scaled_ahead.cuh"] * self.runs_ahead,
         ]

@@ -40,10 +40,6 @@ inline void barrier_wait(unsigned at, int parity) {
   ++emulator::progress;
 }
 
-inline void barrier_test(unsigned at, int parity, unsigned &done) {
-  done = barrier_at(at).phase != parity;
-}
-
 inline void await_count(const unsigned &count, unsigned enough) {
   ++emulator::progress;
   do emulator::pause(emulator::kPolling); while (count < enough);

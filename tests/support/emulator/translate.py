@@ -17,7 +17,6 @@ STATEMENTS = {
     r"^mbarrier.arrive.shared::": "ptx::barrier_arrive",
     r"^mbarrier.arrive.expect_tx.shared::cta": "ptx::barrier_expect",
     r"mbarrier.try_wait": "ptx::barrier_wait",
-    r"mbarrier.test_wait": "ptx::barrier_test",
     r"@p cp.async.* (\d+), %2": r"ptx::copy_if<\1>",
     r"^cp.async.mbarrier.arrive.noinc": "ptx::arrive_after_copies",
     r"^cp.async.bulk.tensor.(\dd).shared(?!.*multicast)": r"ptx::load_box_\1",

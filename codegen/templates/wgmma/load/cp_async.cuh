@@ -31,6 +31,11 @@ struct StageScales {
     return smem_base() + kScalesAt + (stage * (kTileK / 128) + block) * kBlockBytes;
   }
   static DEVICE u32 weights(u32 stage, int block) { return tokens(stage, block) + 4 * kTokens; }
+
+  // Of a token's scale. The loop that runs ahead reads those of a thread's two rows, 8 apart, at once.
+  static DEVICE u32 place(u32 row) {
+    return kRunsAhead ? row / 16 * 16 + row % 8 * 2 + row / 8 % 2 : row;
+  }
 };
 
 // One producer thread's copies for an output tile, step after step. Rows beyond the tile's end are
@@ -107,7 +112,7 @@ class AsyncLoader {
 
   DEVICE void load_scales(u32 stage, int block) {
     bool inside = block == 0 || k_ + 128 * block < params_.k;
-    u32 to = StageScales::tokens(stage, block) + 4 * thread_;
+    u32 to = StageScales::tokens(stage, block) + 4 * StageScales::place(thread_);
     auto copy_all = [&](long long row_stride) {
 #pragma unroll
       for (int i = 0; i < kScalesEach; ++i) {
@@ -122,6 +127,7 @@ class AsyncLoader {
     } else {
       copy_all(of_tokens().row_stride);
     }
+    if (kRunsAhead) to = StageScales::tokens(stage, block) + 4 * thread_;
     copy_scale(to + 4 * StageScales::kTokens, weight_scale_, thread_ < StageScales::kWeights,
                inside);
 #pragma unroll

@@ -4,20 +4,6 @@
 // barriers gained at most 2%. With the tokens on the n side, each sum takes half a multiplication
 // more, which costs large tiles a quarter of their speed.
 
-// Volatile, so that the compiler keeps them after the wgmmas, whose time hides their latency.
-DEVICE float load_scale(u32 address) {
-  float scale;
-  asm volatile("ld.volatile.shared.f32 %0, [%1];" : "=f"(scale) : "r"(address) : "memory");
-  return scale;
-}
-
-DEVICE float2 load_scale_pair(u32 address) {
-  float2 pair;
-  asm volatile("ld.volatile.shared.v2.f32 { %0, %1 }, [%2];" : "=f"(pair.x), "=f"(pair.y)
-               : "r"(address) : "memory");
-  return pair;
-}
-
 // The scales of the sums that one thread holds of a block of 64 rows.
 template <int Width>
 class BlockFactors {
@@ -80,17 +66,10 @@ DEVICE void multiply_width(Accumulators &sums, const WarpPosition &position, con
   clear(sums);
   BlockSums partial = {};  // undefined, it would make ptxas serialise the products of some widths
   fence_registers<Width>(partial);
-  // A consumer has no product in flight between two stages. So it works out the next one's
-  // descriptors during its last products, and tests that one's barrier while it scales them.
-  // That gains 3% on the largest tiles, nothing on exchanged ones, and loses 11% with three consumers.
-  constexpr bool kLooksAhead = !kExchange && kConsumers == 2 && kBlocks == 2 && !kPingPong;
-  Descriptors descriptors(position, pipeline);
-  if (kLooksAhead && tile.steps > 0) pipeline.wait_full();
 #pragma unroll 1
-  for (int step = 0; step < tile.steps; ++step) {
-    if (!kLooksAhead) pipeline.wait_full(), descriptors = {position, pipeline};
-    bool is_full;
-    const PipelineState current = pipeline;
+  for (int step = 0; step < tile.steps; ++step, pipeline.advance()) {
+    pipeline.wait_full();
+    Descriptors descriptors(position, pipeline);
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       int k_block = part / Blocks, block = part % Blocks;
@@ -100,20 +79,13 @@ DEVICE void multiply_width(Accumulators &sums, const WarpPosition &position, con
         multiply_slice<Width>(partial, descriptors, block, 128 * k_block + k, k);
       }
       mma_commit();
-      BlockFactors<Width> factors(position, current.stage, k_block, block);
+      BlockFactors<Width> factors(position, pipeline.stage, k_block, block);
       bool last = part + 1 == kParts, all_read = factors.kEarlyRuns == factors.kRuns;
-      if (last && kLooksAhead) pipeline.advance(), descriptors.follow(pipeline);
       mma_wait<0>();
       fence_registers<Width>(partial);
-      if (last && all_read) __syncwarp(), current.release();
-      if (last && kLooksAhead) is_full = pipeline.is_full();
+      if (last && all_read) __syncwarp(), pipeline.release();
       factors.accumulate(sums[block], partial);
-      if (last && !all_read) __syncwarp(), current.release();
-    }
-    if (kLooksAhead) {
-      pipeline.wait_full(is_full || step + 1 == tile.steps);
-    } else {
-      pipeline.advance();
+      if (last && !all_read) __syncwarp(), pipeline.release();
     }
   }
   position.hand_over_mainloop();
