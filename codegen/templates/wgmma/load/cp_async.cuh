@@ -127,9 +127,8 @@ class AsyncLoader {
     } else {
       copy_all(of_tokens().row_stride);
     }
-    if (kRunsAhead) to = StageScales::tokens(stage, block) + 4 * thread_;
-    copy_scale(to + 4 * StageScales::kTokens, weight_scale_, thread_ < StageScales::kWeights,
-               inside);
+    copy_scale(StageScales::weights(stage, block) + 4 * thread_, weight_scale_,
+               thread_ < StageScales::kWeights, inside);
 #pragma unroll
     for (const float *&scale : token_scales_) scale += of_tokens().k_stride;
     weight_scale_ += of_weights().k_stride;
